@@ -1,0 +1,1 @@
+"""Border ranks and their communicators, rails, and the setting up of links."""

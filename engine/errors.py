@@ -1,0 +1,25 @@
+"""Every error that hetccl raises. Each message names the cause and, where there is one, the fix."""
+
+
+class HetcclError(RuntimeError):
+    """The base of all errors. One that comes from a collective leaves its group unusable."""
+
+
+class UsageError(HetcclError, ValueError):
+    """A bad argument or setting. Nothing was started, and the group is still usable."""
+
+
+class MismatchError(HetcclError):
+    """Ranks disagree on a collective, or on its size, type, operation or root."""
+
+
+class PeerLostError(HetcclError):
+    """A rank died, left, aborted, or cannot be reached."""
+
+
+class DeadlineError(HetcclError, TimeoutError):
+    """The timeout passed."""
+
+
+class VendorError(HetcclError):
+    """A vendor's library is missing, or one of its calls failed."""

@@ -1,0 +1,25 @@
+# The kernels are compiled once for each instruction set, and reduce.cpp picks one at run time.
+add_library(hetccl_reduce STATIC reduce.cpp)
+target_include_directories(hetccl_reduce PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(hetccl_reduce PRIVATE ${HETCCL_WARNINGS})
+
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE HETCCL_KERNELS=reduce_${name})
+  # Fused multiply-adds would give different bits on different hosts.
+  target_compile_options(kernels_${name} PRIVATE -O3 -ffp-contract=off ${HETCCL_WARNINGS} ${ARGN})
+  target_sources(hetccl_reduce PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_kernels(avx2 -mavx2 -mf16c)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  gate.cpp module.cpp)
+target_compile_options(_native PRIVATE ${HETCCL_WARNINGS})
+target_link_libraries(_native PRIVATE hetccl_reduce Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION hetccl/engine)

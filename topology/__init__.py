@@ -1,0 +1,1 @@
+"""The cluster model, the planner and its checker."""

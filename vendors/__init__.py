@@ -1,0 +1,1 @@
+"""One adapter a vendor, and the emulated libraries."""

@@ -1,0 +1,170 @@
+"""What an adapter provides. Addresses, streams and events are plain integers.
+
+Calls that take a stream only enqueue work on it. Any call raises `VendorError` if it fails.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from hetccl.engine.datatypes import Capabilities, DType, Reduction
+
+Check = Callable[[], None]
+"""Called again and again while an adapter waits. It ends the wait by raising."""
+
+
+class Direction(IntEnum):
+    TO_DEVICE = 1
+    TO_HOST = 2
+    ON_DEVICE = 3
+
+
+class Runtime(ABC):
+    """A device runtime, such as CUDA."""
+
+    @abstractmethod
+    def device_count(self) -> int: ...
+
+    @abstractmethod
+    def use_device(self, index: int) -> None:
+        """Make a device current on this thread."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def allocate_pinned(self, nbytes: int) -> int:
+        """Host memory that copies and flags can use. The address is the host's."""
+
+    @abstractmethod
+    def create_stream(self) -> int:
+        """A stream that is not ordered with the default stream."""
+
+    @abstractmethod
+    def create_event(self) -> int: ...
+
+    @abstractmethod
+    def record(self, event: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def wait_event(self, event: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, dst: int, src: int, nbytes: int, direction: Direction, stream: int) -> None: ...
+
+    @abstractmethod
+    def wait_flag(self, flag: int, value: int, stream: int) -> None:
+        """Hold the stream until the 64-bit counter at a pinned address is at least `value`."""
+
+    @abstractmethod
+    def write_flag(self, flag: int, value: int, stream: int) -> None:
+        """Set the counter once the stream's earlier work is done and visible to the host."""
+
+    @abstractmethod
+    def is_capturing(self, stream: int) -> bool: ...
+
+
+class Elementwise(ABC):
+    """The array library's elementwise operations, on device memory. They allocate nothing."""
+
+    @abstractmethod
+    def combine(self, dst: int, a: int, b: int, nbytes: int, how: Reduction, stream: int) -> None:
+        """dst = a op b. `dst` may equal either operand."""
+
+    @abstractmethod
+    def divide(
+        self, dst: int, src: int, nbytes: int, dtype: DType, divisor: float, stream: int
+    ) -> None:
+        """dst = src / divisor, towards zero for integers. The divisor may exceed the type's range."""
+
+    @abstractmethod
+    def fill(self, dst: int, nbytes: int, pattern: bytes, stream: int) -> None:
+        """Repeat a pattern of 1, 2, 4 or 8 bytes."""
+
+
+class Transfer(NamedTuple):
+    peer: int
+    address: int
+    nbytes: int
+
+
+class VendorComm(ABC):
+    """One communicator of a collective library.
+
+    Sizes are in bytes: one rank's share for all-gather and reduce-scatter. When a call returns,
+    its work is on the stream.
+    """
+
+    @abstractmethod
+    def all_reduce(self, dst: int, src: int, nbytes: int, how: Reduction, stream: int) -> None: ...
+
+    @abstractmethod
+    def reduce(
+        self, dst: int, src: int, nbytes: int, how: Reduction, root: int, stream: int
+    ) -> None:
+        """Off the root, `dst` is a valid address that is left alone."""
+
+    @abstractmethod
+    def reduce_scatter(
+        self, dst: int, src: int, nbytes: int, how: Reduction, stream: int
+    ) -> None: ...
+
+    @abstractmethod
+    def all_gather(self, dst: int, src: int, nbytes: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def broadcast(self, buffer: int, nbytes: int, root: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def exchange(self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int) -> None:
+        """Sends and receives that run together. None is empty, and none is with this rank."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if work that was enqueued earlier has failed. Any thread may call this."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the communicator without waiting for other ranks, ending its work where possible.
+
+        Any thread may call this, more than once. Later calls of other methods raise.
+        """
+
+
+class Library(ABC):
+    """A collective library, such as NCCL."""
+
+    @abstractmethod
+    def version(self) -> str:
+        """The name and version. Only ranks on which it is equal can share a communicator."""
+
+    @abstractmethod
+    def unique_id(self) -> bytes: ...
+
+    @abstractmethod
+    def connect(self, unique_id: bytes, size: int, rank: int, check: Check) -> VendorComm:
+        """Join a communicator. It keeps `check` for its later waits."""
+
+
+class Adapter(NamedTuple):
+    runtime: Runtime
+    library: Library
+    elementwise: Elementwise
+    discard: Callable[[int], None] | None = None
+    """Drops all the work on a stream. Set where `VendorComm.close` cannot end running work."""
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """A maker of devices."""
+
+    name: str
+    capabilities: Capabilities
+    device_type: str
+    """What torch calls these devices."""
+    device_count: Callable[[], int]
+    """How many real devices this process can use: 0, never an error, if the vendor is absent."""
+    load: Callable[[bool], Adapter]
+    """Bind the real libraries or, given True, the emulated ones."""
