@@ -1,0 +1,25 @@
+add_library(emulation_options INTERFACE)
+target_compile_options(emulation_options INTERFACE -O1 ${HETCCL_WARNINGS})
+target_link_libraries(emulation_options INTERFACE hetccl_reduce Threads::Threads)
+
+# Most of the build time goes into the standard headers, so the shared sources are compiled as one.
+add_library(emulation_core OBJECT
+  native/collectives.cpp native/communicator.cpp native/control.cpp native/counters.cpp
+  native/device.cpp native/memory.cpp native/runtime.cpp native/segment.cpp)
+set_target_properties(emulation_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(emulation_core PRIVATE emulation_options)
+
+function(add_emulation vendor)
+  set(target hetccl_emulated_${vendor})
+  add_library(${target} MODULE ${ARGN} $<TARGET_OBJECTS:emulation_core>)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
+  target_link_libraries(${target} PRIVATE emulation_options)
+  # A library calls its own functions even when another that has the same names is loaded.
+  target_link_options(${target} PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
+  install(TARGETS ${target} LIBRARY DESTINATION hetccl/vendors/emulation)
+endfunction()
+
+add_emulation(nvidia native/cuda_abi.cpp native/nccl_abi.cpp)
+add_emulation(amd native/cuda_abi.cpp native/nccl_abi.cpp)
+add_emulation(ascend native/acl_abi.cpp native/hccl_abi.cpp)
+target_compile_definitions(hetccl_emulated_amd PRIVATE HETCCL_HIP)
