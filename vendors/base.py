@@ -77,7 +77,7 @@ class Elementwise(ABC):
     def divide(
         self, dst: int, src: int, nbytes: int, dtype: DType, divisor: float, stream: int
     ) -> None:
-        """dst = src / divisor, towards zero for integers. The divisor may exceed the type's range."""
+        """dst = src / divisor, towards zero for integers. The divisor need not fit the type."""
 
     @abstractmethod
     def fill(self, dst: int, nbytes: int, pattern: bytes, stream: int) -> None:

@@ -1,0 +1,124 @@
+"""Runs a function as the ranks of an emulated vendor, each in a process of its own."""
+
+import ctypes
+import multiprocessing
+import traceback
+from multiprocessing.connection import wait
+
+import numpy as np
+import pytest
+
+from hetccl.vendors import VENDORS
+from hetccl.vendors.emulation import Emulator
+
+DEADLINE = 60
+NCCL_VENDORS = ("nvidia", "amd")
+every_vendor = pytest.mark.parametrize("vendor", ["nvidia", "amd", "ascend"])
+
+# A fork server spares each rank its imports, and has none of the test process's threads.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["numpy", "pytest", "hetccl.vendors"])
+
+
+class Gate:
+    """Holds a stream until the test opens it."""
+
+    def __init__(self, runtime, stream):
+        self._flag = ctypes.c_uint64.from_address(runtime.allocate_pinned(8))
+        self._flag.value = 0
+        runtime.wait_flag(ctypes.addressof(self._flag), 1, stream)
+
+    def open(self):
+        self._flag.value = 1
+
+
+class Rank:
+    def __init__(self, vendor, index=0, size=1, inboxes=(), barrier=None):
+        self.vendor, self.index, self.size = VENDORS[vendor], index, size
+        self.runtime, self.library, self.elementwise, self.discard = self.vendor.load(True)
+        self.runtime.use_device(0)
+        self.emulator = Emulator(vendor)
+        self.stream = self.runtime.create_stream()
+        self._inboxes, self._barrier = inboxes, barrier
+
+    def barrier(self):
+        self._barrier.wait(DEADLINE)
+
+    def share_id(self, members=None):
+        """Every rank calls this, and the members get an id that the first of them made."""
+        members = members or range(self.size)
+        if self.index == members[0]:
+            unique_id = self.library.unique_id()
+            for member in members:
+                self._inboxes[member].put(unique_id)
+        unique_id = self._inboxes[self.index].get() if self.index in members else None
+        self.barrier()
+        return unique_id
+
+    def connect(self, members=None, check=lambda: None):
+        members = members or range(self.size)
+        if unique_id := self.share_id(members):
+            return self.library.connect(unique_id, len(members), members.index(self.index), check)
+        return None
+
+    def put(self, array):
+        address = self.runtime.allocate(array.nbytes)
+        self.emulator.upload(address, array.tobytes())
+        return address
+
+    def get(self, address, count, dtype=np.uint8):
+        self.finish()
+        data = self.emulator.download(address, count * np.dtype(dtype).itemsize)
+        return np.frombuffer(data, dtype)
+
+    def finish(self, stream=None):
+        self.emulator.synchronize(stream or self.stream, DEADLINE)
+
+    def hold(self, stream=None):
+        return Gate(self.runtime, stream or self.stream)
+
+
+def _main(body, arguments, rank_arguments, results):
+    try:
+        rank = Rank(*rank_arguments)
+        results.send((None, body(rank, *arguments)))
+    except BaseException:
+        results.send((traceback.format_exc(), None))
+
+
+def _collect(pipes, may_die):
+    results = [None] * len(pipes)
+    waiting = set(pipes)
+    while waiting:
+        ready = wait(waiting, DEADLINE)
+        assert ready, "the ranks hang"
+        for pipe in ready:
+            index = pipes.index(pipe)
+            waiting.remove(pipe)
+            try:
+                failure, results[index] = pipe.recv()
+            except EOFError:
+                failure = None if index in may_die else "it died"
+            assert not failure, f"rank {index}: {failure}"
+    return results
+
+
+def run_ranks(vendors, body, *arguments, may_die=()):
+    """Return what `body(rank, *arguments)` gave on each rank, given a vendor's name for each."""
+    size = len(vendors)
+    inboxes, barrier = [CONTEXT.SimpleQueue() for _ in vendors], CONTEXT.Barrier(size)
+    processes, pipes = [], []
+    try:
+        for index, vendor in enumerate(vendors):
+            reader, writer = CONTEXT.Pipe(duplex=False)
+            rank_arguments = (vendor, index, size, inboxes, barrier)
+            process = CONTEXT.Process(target=_main, args=(body, arguments, rank_arguments, writer))
+            process.start()
+            writer.close()
+            processes.append(process)
+            pipes.append(reader)
+        return _collect(pipes, may_die)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()

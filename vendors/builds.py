@@ -1,0 +1,39 @@
+"""Each vendor has its own build of torch, without which its devices are of no use here."""
+
+import importlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hetccl.engine.errors import VendorError
+
+
+class TorchBuild(NamedTuple):
+    module: str
+    """What to import: torch, or the vendor's extension of it."""
+    device_type: str
+    version: str | None
+    """The attribute of `torch.version` that is set in this build alone."""
+    driver_files: tuple[str, ...]
+    """One of these exists wherever the vendor's driver runs."""
+
+    def require(self) -> Any:
+        """Import the build's module."""
+        advice = (
+            "Install the vendor's build of torch, or set HETCCL_EMULATE=1 to run without a device."
+        )
+        try:
+            module = importlib.import_module(self.module)
+        except (ImportError, OSError, RuntimeError) as error:
+            reason = " ".join(str(error).split())
+            raise VendorError(f"cannot import {self.module} ({reason}). {advice}") from error
+        if self.version and not getattr(module.version, self.version):
+            raise VendorError(f"this torch was built without {self.version.upper()}. {advice}")
+        return module
+
+    def device_count(self) -> int:
+        if not any(Path(file).exists() for file in self.driver_files):
+            return 0
+        try:
+            return int(getattr(self.require(), self.device_type).device_count())
+        except RuntimeError:
+            return 0

@@ -1,0 +1,149 @@
+"""Elementwise operations by torch, on tensors that are laid over raw addresses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from hetccl.engine import datatypes as dt
+from hetccl.engine.datatypes import DType, Op, Reduction, reductions
+from hetccl.engine.errors import VendorError
+from hetccl.vendors.base import Elementwise
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# torch stores the wider unsigned types, but does not compute with them.
+_INTEGERS = (*dt.SIGNED, dt.UINT8)
+_NUMERIC = (*dt.ARITHMETIC, Op.AVG)
+NPU_REDUCTIONS = reductions(_INTEGERS, _NUMERIC + dt.BITWISE) | reductions(
+    (dt.FLOAT16, dt.BFLOAT16, dt.FLOAT32), _NUMERIC
+)
+GPU_REDUCTIONS = (
+    NPU_REDUCTIONS
+    | reductions((dt.FLOAT64,), _NUMERIC)
+    | reductions(dt.COMPLEX, (Op.SUM, Op.PROD, Op.AVG))
+)
+
+_FUNCTIONS = {
+    Op.SUM: "add",
+    Op.PROD: "mul",
+    Op.MIN: "minimum",
+    Op.MAX: "maximum",
+    Op.BAND: "bitwise_and",
+    Op.BOR: "bitwise_or",
+    Op.BXOR: "bitwise_xor",
+}
+_PARTS = {dt.COMPLEX64: dt.FLOAT32, dt.COMPLEX128: dt.FLOAT64}
+_WORDS = {dtype.size: dtype for dtype in dt.SIGNED}
+
+View = Callable[[int], "Tensor"]
+
+
+class TorchElementwise(Elementwise):
+    """Runs on any of torch's devices. A subclass says how work gets onto a stream there."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self._torch = torch
+
+    @contextmanager
+    def _on_stream(self, stream: int) -> Iterator[Any]:
+        """Send torch's work to the stream, and yield its device."""
+        yield self._torch.device("cpu")
+
+    def _tensor(self, address: int, nbytes: int, dtype: DType, device: Any) -> Tensor:
+        torch = self._torch
+        storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+        tensor = torch.empty(0, dtype=getattr(torch, dtype.name), device=device)
+        return tensor.set_(storage, 0, (nbytes // dtype.size,), (1,))
+
+    @contextmanager
+    def _views(self, nbytes: int, dtype: DType, stream: int) -> Iterator[View]:
+        try:
+            with self._on_stream(stream) as device:
+                yield lambda address: self._tensor(address, nbytes, dtype, device)
+        except RuntimeError as error:
+            text = " ".join(str(error).split())
+            raise VendorError(f"torch failed on {dtype.name} elements: {text}") from error
+
+    def combine(self, dst: int, a: int, b: int, nbytes: int, how: Reduction, stream: int) -> None:
+        function = getattr(self._torch, _FUNCTIONS[how.op])
+        with self._views(nbytes, how.dtype, stream) as view:
+            function(view(a), view(b), out=view(dst))
+
+    def divide(
+        self, dst: int, src: int, nbytes: int, dtype: DType, divisor: float, stream: int
+    ) -> None:
+        with self._views(nbytes, _PARTS.get(dtype, dtype), stream) as view:
+            if dtype in dt.INTEGERS:
+                self._divide_integers(view(dst), view(src), int(divisor))
+            else:
+                self._torch.div(view(src), divisor, out=view(dst))
+
+    def _divide_integers(self, dst: Tensor, src: Tensor, divisor: int) -> None:
+        """torch would wrap a divisor that the type cannot hold."""
+        limits = self._torch.iinfo(dst.dtype)
+        if divisor <= limits.max:
+            self._torch.div(src, divisor, rounding_mode="trunc", out=dst)
+        elif divisor == -limits.min:  # The least value alone gives -1.
+            self._divide_integers(dst, src, divisor // 2)
+            self._divide_integers(dst, dst, 2)
+        else:
+            dst.zero_()
+
+    def fill(self, dst: int, nbytes: int, pattern: bytes, stream: int) -> None:
+        with self._views(nbytes, _WORDS[len(pattern)], stream) as view:
+            view(dst).fill_(int.from_bytes(pattern, sys.byteorder, signed=True))
+
+
+class DeviceElementwise(TorchElementwise):
+    """On the devices of `torch.cuda`, which include AMD's, or of a module like it."""
+
+    def __init__(self, device_type: str, current_device: Callable[[], int]) -> None:
+        super().__init__()
+        self._module: Any = getattr(self._torch, device_type)
+        self._current_device = current_device
+        self._streams: dict[int, Any] = {}
+
+    @contextmanager
+    def _on_stream(self, stream: int) -> Iterator[Any]:
+        if stream not in self._streams:
+            self._streams[stream] = self._module.ExternalStream(stream, self._current_device())
+        with self._module.stream(self._streams[stream]):
+            yield self._streams[stream].device
+
+
+class NpuElementwise(DeviceElementwise):
+    def __init__(self, torch_npu: Any, current_device: Callable[[], int]) -> None:
+        super().__init__("npu", current_device)
+        self._native = torch_npu._C
+
+    @contextmanager
+    def _on_stream(self, stream: int) -> Iterator[Any]:
+        with super()._on_stream(stream) as device:
+            yield device
+        # torch_npu launches from a thread of its own, which our next direct call could overtake.
+        # Reading a raw stream waits for that thread.
+        for queued_on in (self._streams[stream], self._module.current_stream()):
+            _ = queued_on.npu_stream
+
+    def _tensor(self, address: int, nbytes: int, dtype: DType, device: Any) -> Tensor:
+        """An NPU's storage also describes its layout, so torch_npu has its own constructors."""
+        storage = self._native._construct_storage_from_data_pointer(address, device, nbytes)
+        layout = {
+            "data_ptr": address,
+            "nbytes": nbytes,
+            "device": device,
+            "dtype": getattr(self._torch, dtype.name),
+            "size": (nbytes // dtype.size,),
+            "stride": (1,),
+            "storage_offset": 0,
+        }
+        tensor: Tensor = self._native._construct_NPU_Tensor_From_Storage_And_Metadata(
+            layout, storage
+        )
+        return tensor

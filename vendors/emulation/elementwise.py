@@ -1,0 +1,37 @@
+"""Stands in for torch's elementwise operations, which cannot reach emulated memory."""
+
+from hetccl.engine import datatypes as dt
+from hetccl.engine.datatypes import DType, Op, Reduction
+from hetccl.engine.errors import VendorError
+from hetccl.vendors.base import Elementwise
+from hetccl.vendors.emulation import control
+
+# In the order of the reduce kernels' `Type` and `Op`.
+_INTEGERS = (dtype for pair in zip(dt.SIGNED, dt.UNSIGNED, strict=True) for dtype in pair)
+_TYPES = (*_INTEGERS, *dt.FLOATS, *dt.COMPLEX)
+_OPS = dt.ARITHMETIC + dt.BITWISE
+
+
+class EmulatedElementwise(Elementwise):
+    """Refuses what torch lacks on the vendor's devices."""
+
+    def __init__(self, vendor: str, supported: frozenset[Reduction]) -> None:
+        self._api = control.bind(vendor)
+        self._supported = supported
+
+    def _type(self, how: Reduction) -> int:
+        if how not in self._supported:
+            raise VendorError(f"{self._api.name}: {how.op} of {how.dtype.name} is not supported")
+        return _TYPES.index(how.dtype)
+
+    def combine(self, dst: int, a: int, b: int, nbytes: int, how: Reduction, stream: int) -> None:
+        self._api("emuCombine", dst, a, b, nbytes, self._type(how), _OPS.index(how.op), stream)
+
+    def divide(
+        self, dst: int, src: int, nbytes: int, dtype: DType, divisor: float, stream: int
+    ) -> None:
+        code = self._type(Reduction(dtype, Op.AVG))
+        self._api("emuDivide", dst, src, nbytes, code, divisor, stream)
+
+    def fill(self, dst: int, nbytes: int, pattern: bytes, stream: int) -> None:
+        self._api("emuFill", dst, nbytes, pattern, len(pattern), stream)
