@@ -59,7 +59,9 @@ HIP_CONSTANTS = {
 }
 
 
-class _CudaLike(Runtime):
+class CudaLike(Runtime):
+    """What the two have in common."""
+
     def __init__(self, api: Binding, prefix: str, constants: dict[str, int]) -> None:
         self._api = api
         self._prefix = prefix
@@ -110,7 +112,7 @@ class _CudaLike(Runtime):
         return status.value != self._constants[f"{self._prefix}StreamCaptureStatusNone"]
 
 
-class Cuda(_CudaLike):
+class Cuda(CudaLike):
     def __init__(self, api: Binding, driver: Binding) -> None:
         super().__init__(api, "cuda", CUDA_CONSTANTS)
         self._driver = driver
@@ -134,7 +136,7 @@ class Cuda(_CudaLike):
         self._driver("cuStreamWriteValue64_v2", stream, self._on_device(flag), value, fenced)
 
 
-class Hip(_CudaLike):
+class Hip(CudaLike):
     def __init__(self, api: Binding) -> None:
         super().__init__(api, "hip", HIP_CONSTANTS)
 

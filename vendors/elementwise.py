@@ -58,7 +58,7 @@ class TorchElementwise(Elementwise):
     def _tensor(self, address: int, nbytes: int, dtype: DType, device: Any) -> Tensor:
         torch = self._torch
         storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
-        tensor = torch.empty(0, dtype=getattr(torch, dtype.name), device=device)
+        tensor: Tensor = torch.empty(0, dtype=getattr(torch, dtype.name), device=device)
         return tensor.set_(storage, 0, (nbytes // dtype.size,), (1,))
 
     @contextmanager

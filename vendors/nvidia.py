@@ -1,11 +1,8 @@
 """NVIDIA: NCCL on CUDA."""
 
-from hetccl.engine.datatypes import Capabilities
-from hetccl.vendors import cuda, loader, nccl
-from hetccl.vendors.base import Adapter, Vendor
+from hetccl.vendors import cuda, loader
 from hetccl.vendors.builds import TorchBuild
-from hetccl.vendors.elementwise import GPU_REDUCTIONS, DeviceElementwise
-from hetccl.vendors.emulation import EmulatedElementwise
+from hetccl.vendors.gpu import gpu_vendor
 from hetccl.vendors.loader import Source
 
 NCCL = Source(
@@ -27,22 +24,11 @@ DRIVER = Source("CUDA driver", "HETCCL_CUDA_DRIVER_LIBRARY", ("libcuda.so.1",))
 TORCH = TorchBuild("torch", "cuda", "cuda", ("/dev/nvidiactl", "/dev/dxg"))
 
 
-def _load(emulate: bool) -> Adapter:
-    library = nccl.Nccl(loader.load("nvidia", emulate, NCCL, nccl.PROTOTYPES))
-    runtime = cuda.Cuda(
+def _load_runtime(emulate: bool) -> cuda.Cuda:
+    return cuda.Cuda(
         loader.load("nvidia", emulate, CUDART, cuda.CUDA_PROTOTYPES),
         loader.load("nvidia", emulate, DRIVER, cuda.DRIVER_PROTOTYPES),
     )
-    if emulate:
-        return Adapter(runtime, library, EmulatedElementwise("nvidia", GPU_REDUCTIONS))
-    TORCH.require()
-    return Adapter(runtime, library, DeviceElementwise(TORCH.device_type, runtime.current_device))
 
 
-VENDOR = Vendor(
-    name="nvidia",
-    capabilities=Capabilities(nccl.REDUCTIONS, GPU_REDUCTIONS),
-    device_type=TORCH.device_type,
-    device_count=TORCH.device_count,
-    load=_load,
-)
+VENDOR = gpu_vendor("nvidia", TORCH, NCCL, _load_runtime)

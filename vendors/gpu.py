@@ -1,0 +1,30 @@
+"""A vendor whose library has NCCL's ABI, and whose devices `torch.cuda` drives."""
+
+from collections.abc import Callable
+
+from hetccl.engine.datatypes import Capabilities
+from hetccl.vendors import loader, nccl
+from hetccl.vendors.base import Adapter, Vendor
+from hetccl.vendors.builds import TorchBuild
+from hetccl.vendors.cuda import CudaLike
+from hetccl.vendors.elementwise import GPU_REDUCTIONS, DeviceElementwise
+from hetccl.vendors.emulation import EmulatedElementwise
+
+
+def gpu_vendor(
+    name: str,
+    build: TorchBuild,
+    collectives: loader.Source,
+    load_runtime: Callable[[bool], CudaLike],
+) -> Vendor:
+    def load(emulate: bool) -> Adapter:
+        library = nccl.Nccl(loader.load(name, emulate, collectives, nccl.PROTOTYPES))
+        runtime = load_runtime(emulate)
+        if emulate:
+            return Adapter(runtime, library, EmulatedElementwise(name, GPU_REDUCTIONS))
+        build.require()
+        elementwise = DeviceElementwise(build.device_type, runtime.current_device)
+        return Adapter(runtime, library, elementwise)
+
+    capabilities = Capabilities(nccl.REDUCTIONS, GPU_REDUCTIONS)
+    return Vendor(name, capabilities, build.device_type, build.device_count, load)
