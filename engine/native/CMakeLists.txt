@@ -19,7 +19,7 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  gate.cpp module.cpp)
+  board.cpp election.cpp engine.cpp gate.cpp group.cpp link.cpp module.cpp socket.cpp system.cpp)
 target_compile_options(_native PRIVATE ${HETCCL_WARNINGS})
 target_link_libraries(_native PRIVATE hetccl_reduce Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION hetccl/engine)

@@ -1,11 +1,252 @@
+// The Python module. engine/_native.pyi states its types.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
-#include "gate.hpp"
+#include "engine.hpp"
 
+namespace nb = nanobind;
 using namespace hetccl;
 
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using After = const std::vector<uint32_t>&;
+using RegionTuple = std::tuple<uint8_t, size_t, size_t>;
+using CellTuple = std::pair<uint32_t, uint32_t>;
+using TakeTuple = std::pair<RegionTuple, std::vector<std::variant<CellTuple, RegionTuple>>>;
+using LeaseTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uint64_t, uint64_t>;
+using EnvelopeTuple = std::tuple<uint32_t, uint32_t, uint32_t>;
+
+// The engine's threads drop references without the GIL, so none of them may be Python's own.
+template <class T>
+struct Handle {
+  std::shared_ptr<T> value;
+  T* operator->() const { return value.get(); }
+};
+
+template <class T = char>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+Region region(const RegionTuple& tuple) {
+  auto [space, offset, nbytes] = tuple;
+  return {static_cast<Space>(space), offset, nbytes};
+}
+
+Clock::duration duration(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+nb::bytes bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+template <size_t N>
+std::vector<uint32_t> list(const Few<uint32_t, N>& ranks) {
+  return {ranks.items().begin(), ranks.items().end()};
+}
+
+void bind_kernels(nb::module_& m) {
+  nb::enum_<Type>(m, "Type")
+      .value("int8", Type::int8)
+      .value("uint8", Type::uint8)
+      .value("int16", Type::int16)
+      .value("uint16", Type::uint16)
+      .value("int32", Type::int32)
+      .value("uint32", Type::uint32)
+      .value("int64", Type::int64)
+      .value("uint64", Type::uint64)
+      .value("float16", Type::float16)
+      .value("bfloat16", Type::bfloat16)
+      .value("float32", Type::float32)
+      .value("float64", Type::float64)
+      .value("complex64", Type::complex64)
+      .value("complex128", Type::complex128);
+  nb::enum_<Op>(m, "Op")
+      .value("sum", Op::sum)
+      .value("prod", Op::prod)
+      .value("min", Op::min)
+      .value("max", Op::max)
+      .value("band", Op::band)
+      .value("bor", Op::bor)
+      .value("bxor", Op::bxor);
+  nb::class_<Reduction>(m, "Reduction").def(nb::init<Type, Op, double>());
+  m.def("reduce", [](const Reduction& how, uintptr_t dst, const std::vector<uintptr_t>& addresses,
+                     size_t nbytes, bool baseline) {
+    std::vector<const void*> sources;
+    for (uintptr_t address : addresses) sources.push_back(at(address));
+    (baseline ? reduce_baseline : reduce)(how, at(dst), sources.data(), sources.size(), nbytes);
+  });
+}
+
+void bind_program(nb::module_& m) {
+  using Self = Handle<Program>;
+  nb::class_<Self>(m, "Program")
+      .def("__init__",
+           [](Self* self, std::string_view signature, size_t scratch_bytes) {
+             new (self) Self{std::make_shared<Program>(signature, scratch_bytes)};
+           })
+      .def("add_message",
+           [](Self& self, bool sends, uint32_t peer, uint32_t tag, RegionTuple where,
+              uint64_t claim, After after) {
+             return self->add(Message{sends, peer, tag, region(where), claim}, after);
+           })
+      .def("add_combine",
+           [](Self& self, RegionTuple dst, const std::vector<RegionTuple>& sources, Reduction how,
+              After after) {
+             Combine step{region(dst), {}, how};
+             for (const RegionTuple& source : sources) step.sources.push_back(region(source));
+             return self->add(std::move(step), after);
+           })
+      .def("add_pass",
+           [](Self& self, uint32_t lanes, const std::vector<std::pair<uint32_t, RegionTuple>>& puts,
+              const std::vector<TakeTuple>& takes, Reduction how, After after) {
+             Pass step{lanes, {}, {}, how};
+             for (const auto& [lane, src] : puts) step.puts.emplace_back(lane, region(src));
+             for (const auto& [dst, sources] : takes) {
+               auto& into = step.takes.emplace_back(Pass::Take{region(dst)}).sources;
+               for (const auto& source : sources) {
+                 if (const auto* cell = std::get_if<CellTuple>(&source)) {
+                   into.emplace_back(Pass::Cell{cell->first, cell->second});
+                 } else {
+                   into.emplace_back(region(std::get<RegionTuple>(source)));
+                 }
+               }
+             }
+             return self->add(std::move(step), after);
+           })
+      .def("add_vote",
+           [](Self& self, uint32_t round, After after) { return self->add(Vote{round}, after); })
+      .def("add_await", [](Self& self, uint64_t mark,
+                           After after) { return self->add(AwaitDevice{mark}, after); })
+      .def("add_release", [](Self& self, uint64_t gate, After after) {
+        return self->add(ReleaseDevice{gate}, after);
+      });
+}
+
+void bind_failure(nb::module_& m) {
+  nb::enum_<Cause>(m, "Cause")
+      .value("deadline", Cause::deadline)
+      .value("mismatch", Cause::mismatch)
+      .value("claim", Cause::claim)
+      .value("died", Cause::died)
+      .value("left", Cause::left)
+      .value("aborted", Cause::aborted)
+      .value("vendor", Cause::vendor);
+  nb::class_<Failure>(m, "Failure")
+      .def_ro("cause", &Failure::cause)
+      .def_ro("reporter", &Failure::reporter)
+      .def_ro("offered", &Failure::offered)
+      .def_ro("expected", &Failure::expected)
+      .def_prop_ro("suspects", [](const Failure& self) { return list(self.suspects); })
+      .def_prop_ro("signature", [](const Failure& self) { return bytes(self.signature.view()); })
+      .def_prop_ro("detail", [](const Failure& self) { return bytes(self.detail.view()); })
+      .def_prop_ro("parties", [](const Failure& self) {
+        nb::list parties;
+        for (const Tally::Party& party : self.tally.parties.items()) {
+          parties.append(nb::make_tuple(bytes(party.signature.view()), party.count, list(party.ranks)));
+        }
+        return parties;
+      });
+}
+
+struct GroupHandle {
+  Engine* engine;
+  std::shared_ptr<Group> group;
+  Clock::duration timeout;
+};
+
+struct OperationHandle {
+  Engine* engine;
+  std::shared_ptr<Operation> operation;
+};
+
+OperationHandle submit(GroupHandle& self, const Handle<Program>& program, uintptr_t input,
+                       uintptr_t output, std::optional<EnvelopeTuple> envelope,
+                       std::optional<LeaseTuple> lease, bool will_wait) {
+  auto operation = std::make_shared<Operation>();
+  operation->program = program.value;
+  operation->bases = {at(input), at(output)};
+  operation->last_progress = Clock::now();
+  operation->deadline = operation->last_progress + self.timeout;
+  if (envelope) {
+    auto [sender, receiver, tag] = *envelope;
+    operation->envelope = Envelope{sender, receiver, tag};
+  }
+  if (lease) {
+    auto [device, host, staging, base, span] = *lease;
+    operation->lease = Lease{at<Flag>(device), at<Flag>(host), base, span};
+    operation->bases[kStaging] = at(staging);
+  }
+  self.engine->submit(*self.group, operation, will_wait);
+  return {self.engine, operation};
+}
+
+void bind_engine(nb::module_& m) {
+  nb::class_<OperationHandle>(m, "Operation")
+      .def(
+          "wait",
+          [](OperationHandle& self, double seconds) {
+            return self.engine->wait(*self.operation, duration(seconds));
+          },
+          Unlocked())
+      .def_prop_ro("ended",
+                   [](OperationHandle& self) { return self.operation->state != Operation::kRunning; })
+      .def_prop_ro("failed",
+                   [](OperationHandle& self) { return self.operation->state == Operation::kFailed; });
+
+  nb::class_<GroupHandle>(m, "Group")
+      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg(), Unlocked())
+      .def(
+          "fail",
+          [](GroupHandle& self, Cause cause, const std::vector<uint32_t>& suspects,
+             std::string_view detail) {
+            Failure why{cause, self.group->view().rank};
+            for (uint32_t rank : suspects) why.suspects.add(rank);
+            why.detail = decltype(why.detail)(detail);
+            self.engine->fail(*self.group, why);
+          },
+          Unlocked())
+      .def("failure", [](GroupHandle& self) { return self.engine->failure(*self.group); }, Unlocked())
+      .def("close", [](GroupHandle& self) { self.engine->close(*self.group); }, Unlocked());
+
+  // An engine is never freed: a forked child has a copy of it, without its thread.
+  nb::class_<Engine>(m, "Engine")
+      .def_static(
+          "start", [](uint64_t node, size_t arena_bytes) { return new Engine(node, arena_bytes); },
+          nb::rv_policy::reference)
+      .def("attach", &Engine::attach, Unlocked())
+      .def("connected", &Engine::connected, Unlocked())
+      .def("stop", &Engine::stop, Unlocked())
+      .def(
+          "open",
+          [](Engine& self, uint64_t id, uint64_t epoch, uint32_t rank, std::vector<uint64_t> nodes,
+             std::vector<uint32_t> island, std::optional<uint32_t> parent, bool is_root,
+             std::vector<uint32_t> children, int board_fd, size_t slot_bytes, double timeout) {
+            View view{id, epoch, rank, nodes, island, {parent, is_root, children}};
+            auto board = board_fd < 0 ? std::nullopt : std::optional(BoardFile{board_fd, slot_bytes});
+            return GroupHandle{&self, self.open(std::move(view), board), duration(timeout)};
+          },
+          nb::arg("id"), nb::arg("epoch"), nb::arg("rank"), nb::arg("nodes"), nb::arg("island"),
+          nb::arg("parent").none(), nb::arg("is_root"), nb::arg("children"), nb::arg("board_fd"),
+          nb::arg("slot_bytes"), nb::arg("timeout"), Unlocked());
+}
+
+}  // namespace
+
 NB_MODULE(_native, m) {
-  m.def("flag_token", [](uintptr_t flag) { return flag_token(reinterpret_cast<Flag*>(flag)); });
+  nb::set_leak_warnings(false);  // A script may end without closing its groups.
+  bind_kernels(m);
+  bind_program(m);
+  bind_failure(m);
+  bind_engine(m);
+  m.def("board_bytes", Board::bytes_for);
+  m.def("flag_token", [](uintptr_t flag) { return flag_token(at<Flag>(flag)); });
   m.attr("WAIT_FOR_FLAG") = reinterpret_cast<uintptr_t>(&wait_for_flag);
   m.attr("WRITE_FLAG") = reinterpret_cast<uintptr_t>(&write_flag);
 }

@@ -1,0 +1,68 @@
+"""Puts the engine's record of a failure into words."""
+
+from collections.abc import Sequence
+
+from hetccl.engine._native import Cause, Failure
+from hetccl.engine.errors import (
+    DeadlineError,
+    HetcclError,
+    MismatchError,
+    PeerLostError,
+    VendorError,
+)
+
+_MOST_NAMED = 8
+
+
+def name_ranks(ranks: Sequence[int], count: int = 0) -> str:
+    """Such as "rank 2", or "ranks 0, 1 and 14 more" when `ranks` is a sample of `count`."""
+    named = sorted(ranks)[:_MOST_NAMED]
+    count = max(count, len(ranks))
+    more = f" and {count - len(named)} more" if count > len(named) else ""
+    return f"rank{'s' * (count > 1)} {', '.join(map(str, named))}{more}"
+
+
+def explain(failure: Failure) -> HetcclError:
+    reporter, suspects = f"rank {failure.reporter}", name_ranks(failure.suspects)
+    call, detail = _text(failure.signature), _text(failure.detail)
+    during = f" in {call}" if call else ""
+    match failure.cause:
+        case Cause.mismatch:
+            parties = sorted(
+                failure.parties, key=lambda party: (party[1], -min(party[2], default=0))
+            )
+            said = [f"{name_ranks(ranks, n)} called {_text(text)}" for text, n, ranks in parties]
+            return MismatchError(
+                f"{' but '.join(said)}; every rank must call the same collectives in the same order"
+            )
+        case Cause.claim if failure.offered == failure.expected:
+            return MismatchError(f"{suspects} sends another type than {reporter} expects{during}")
+        case Cause.claim:
+            return MismatchError(
+                f"{suspects} sends {failure.offered} bytes to {reporter}, "
+                f"which expects {failure.expected}{during}"
+            )
+        case Cause.deadline if failure.suspects:
+            return DeadlineError(
+                f"timed out waiting for {suspects}{during}; check that every rank makes this "
+                "call, or raise the timeout"
+            )
+        case Cause.deadline:
+            return DeadlineError(
+                f"{reporter} timed out {detail or 'waiting for its device'}{during}"
+            )
+        case Cause.died:
+            return PeerLostError(
+                f"{suspects} died or was cut off, as {reporter} found{during}"
+                + (f": {detail}" if detail else "")
+            )
+        case Cause.left:
+            return PeerLostError(f"{suspects} has closed the group, and is missed{during}")
+        case Cause.aborted:
+            return PeerLostError(f"{reporter} aborted the group{during}{detail and f': {detail}'}")
+        case Cause.vendor:
+            return VendorError(f"{reporter}: {detail}")
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="replace")

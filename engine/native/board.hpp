@@ -1,0 +1,66 @@
+// The shared memory of one `cpu` island.
+//
+// Each member has two slots, which it fills in turn. In a round every member puts a piece of its
+// data in its slot, posts it, waits for all the others to post, and takes what it needs from their
+// slots. Two slots are enough: by posting a round, a member says that it has read the one before.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "program.hpp"
+#include "system.hpp"
+
+namespace hetccl {
+
+class Board {
+ public:
+  struct Member {
+    uint32_t rank;
+    uint64_t node;
+  };
+  enum class Progress { waiting, moved, done, mismatch };
+
+  static size_t bytes_for(size_t members, size_t slot_bytes);
+  Board(int fd, std::vector<Member> members, uint32_t rank, size_t slot_bytes, const Doorbell&);
+
+  // Runs at most one round of a pass. Passes run one at a time, in the same order everywhere.
+  Progress advance(const Pass& pass, const Program& program, const Bases& bases);
+
+  std::vector<uint32_t> awaited() const;  // The ranks that have yet to post this round.
+  Tally tally() const;                    // After a mismatch.
+
+  // While this is set, the member that completes a round rings this one's doorbell.
+  void set_sleeping(bool sleeping);
+  bool can_advance() const { return posted_ && !mismatch_ && all_posted(); }
+
+ private:
+  struct alignas(64) Slot {
+    std::atomic<uint64_t> round;
+    uint64_t digest;
+    bool more;  // Sizes differ from member to member, so a pass lasts while any has more.
+    alignas(64) Signature signature;
+  };
+  struct alignas(64) Seat {
+    std::atomic<bool> sleeping;
+    Slot slots[2];
+  };
+
+  Seat& seat(size_t member) const { return reinterpret_cast<Seat*>(memory_.data())[member]; }
+  Slot& slot(size_t member) const { return seat(member).slots[round_ % 2]; }
+  char* data(size_t member) const;
+  bool all_posted() const;
+  void post(const Pass& pass, const Program& program, const Bases& bases, size_t piece);
+  void take(const Pass& pass, const Bases& bases, size_t piece);
+
+  Mapping memory_;
+  std::vector<Member> members_;
+  size_t me_, slot_bytes_;
+  const Doorbell& bell_;
+  uint64_t round_ = 1;
+  size_t done_ = 0;  // Bytes of each region that earlier rounds of this pass moved.
+  bool posted_ = false, mismatch_ = false;
+  std::vector<const void*> sources_;
+};
+
+}  // namespace hetccl

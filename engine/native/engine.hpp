@@ -1,0 +1,80 @@
+// The progress loop of one process.
+//
+// A thread that waits for an operation runs the loop itself, so a blocking call involves no other
+// thread. The progress thread runs it the rest of the time. Neither ever calls a device runtime.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "group.hpp"
+
+namespace hetccl {
+
+struct BoardFile {
+  int fd;
+  size_t slot_bytes;
+};
+
+class Engine final : Commons {
+ public:
+  Engine(uint64_t node, size_t arena_bytes);
+  ~Engine() { stop(); }
+
+  void attach(uint64_t node, int fd, bool control);  // Takes over the descriptor.
+  bool connected(uint64_t node);
+
+  std::shared_ptr<Group> open(View view, std::optional<BoardFile> board);
+  void fail(Group& group, const Failure& why);
+  std::optional<Failure> failure(const Group& group);
+  void close(Group& group);
+
+  // With `will_wait`, the caller promises to call `wait` at once, and no thread is woken.
+  void submit(Group& group, std::shared_ptr<Operation> operation, bool will_wait);
+  bool wait(const Operation& operation, Clock::duration most);  // False if it is still running.
+
+  void stop();  // Gives the last frames a moment to be delivered.
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  std::shared_ptr<Link> link(uint64_t node) override;
+  void touch(const std::shared_ptr<Link>& link) override;
+  void abandon(const Lease& lease) override { abandoned_.push_back(lease); }
+  Arena& arena() override { return arena_; }
+
+  Lock enter();
+  void serve();
+  template <class Done>
+  void drive(Lock& lock, Done done, Clock::duration spin, Clock::time_point until);
+  bool turn(Clock::time_point now);
+  void poll_sockets();
+  bool pump_links(Clock::time_point now);
+  void sleep(Lock& lock, Clock::duration idle, Clock::time_point until);
+  void changed();
+  bool has_work() const { return !active_.empty() || !abandoned_.empty() || !busy_.empty(); }
+  Group* find(const Key& key) const;
+
+  uint64_t node_;
+  Arena arena_;
+  Doorbell bell_;
+  Descriptor epoll_;
+  std::map<uint64_t, std::shared_ptr<Group>> groups_;
+  std::vector<Group*> active_;
+  std::map<uint64_t, std::shared_ptr<Link>> links_;
+  std::map<int, std::pair<Link*, Socket*>> sockets_;
+  std::set<std::shared_ptr<Link>> busy_;
+  std::vector<Lease> abandoned_;
+
+  std::mutex mutex_;
+  std::atomic<int> entering_ = 0;  // Threads that want the lock, to which a spinning one yields it.
+  std::condition_variable parked_, behind_sleeper_;
+  int waiters_ = 0;
+  Clock::time_point last_waiter_, last_poll_;
+  bool has_sleeper_ = false, rung_ = false, stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hetccl

@@ -1,0 +1,85 @@
+// Why a group failed. These travel between ranks as they are, and Python puts them into words.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string_view>
+
+namespace hetccl {
+
+template <size_t N>
+struct Text {
+  std::array<char, N> chars{};
+
+  Text() = default;
+  explicit Text(std::string_view text) { text.copy(chars.data(), N); }
+  std::string_view view() const { return {chars.data(), strnlen(chars.data(), N)}; }
+};
+
+// Keeps the first N items. Its size may come from the wire, so every use bounds it.
+template <class T, size_t N>
+struct Few {
+  uint32_t size = 0;
+  std::array<T, N> slots{};
+
+  std::span<T> items() { return {slots.data(), std::min<size_t>(size, N)}; }
+  std::span<const T> items() const { return {slots.data(), std::min<size_t>(size, N)}; }
+  void add(const T& item) {
+    if (size < N) slots[size++] = item;
+  }
+};
+
+using Signature = Text<96>;
+
+// Which ranks called what.
+struct Tally {
+  struct Party {
+    Signature signature;
+    uint32_t count;
+    Few<uint32_t, 4> ranks;
+  };
+  Few<Party, 4> parties;
+
+  bool unanimous() const { return parties.size <= 1; }
+  void add(const Signature& signature, uint32_t rank) { add({signature, 1, {1, {rank}}}); }
+  void add(const Tally& other) {
+    for (const Party& party : other.parties.items()) add(party);
+  }
+  void add(const Party& party) {
+    for (Party& known : parties.items()) {
+      if (known.signature.view() != party.signature.view()) continue;
+      known.count += party.count;
+      for (uint32_t rank : party.ranks.items()) known.ranks.add(rank);
+      return;
+    }
+    parties.add(party);
+  }
+};
+
+enum class Cause : uint32_t {
+  deadline,  // `suspects` were being waited for; none means the device.
+  mismatch,  // See `tally`.
+  claim,     // The suspect sends `offered` bytes, and `reporter` expects `expected`.
+  died,      // The link to the suspect broke.
+  left,      // The suspect closed the group.
+  aborted,
+  vendor,
+};
+
+using Suspects = Few<uint32_t, 8>;
+
+struct Failure {
+  Cause cause;
+  uint32_t reporter;
+  Suspects suspects;
+  uint32_t reserved;
+  uint64_t offered, expected;
+  Signature signature;  // Of the collective that the reporter was in.
+  Tally tally;
+  Text<404> detail;
+};
+
+}  // namespace hetccl

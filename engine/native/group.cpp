@@ -1,0 +1,303 @@
+#include "group.hpp"
+
+namespace hetccl {
+namespace {
+
+constexpr uint64_t kEnvelopeBit = uint64_t{1} << 63;
+constexpr size_t kBytesATurn = 1 << 20;
+// A rank that is unsure whom to blame gives those that know this long to speak first.
+constexpr auto kInquiry = 500ms;
+// A vendor's library does not notice that a rank has died, so a stalled stream has to show it.
+constexpr auto kStalledStream = 2s;
+
+template <class T>
+std::span<const char> bytes_of(const T* value) {
+  return {reinterpret_cast<const char*>(value), value ? sizeof(T) : 0};
+}
+
+template <class T>
+std::optional<T> parse(const std::string& payload) {
+  if (payload.size() != sizeof(T)) return std::nullopt;
+  std::optional<T> value(std::in_place);
+  std::memcpy(static_cast<void*>(&*value), payload.data(), sizeof(T));
+  return value;
+}
+
+}  // namespace
+
+Group::Group(Commons& commons, View view, std::unique_ptr<Board> board)
+    : commons_(commons),
+      view_(std::move(view)),
+      board_(std::move(board)),
+      board_is_group_(board_ && view_.island.size() == view_.nodes.size()),
+      election_(view_.rank, view_.tree,
+                [this](uint32_t rank, FrameType type, Election::Id id, const Tally* tally) {
+                  post(rank, type, id, bytes_of(tally));
+                }) {
+  for (uint32_t rank = 0; rank < view_.nodes.size(); ++rank) ranks_[view_.nodes[rank]] = rank;
+}
+
+void Group::submit(std::shared_ptr<Operation> operation) {
+  const auto& envelope = operation->envelope;
+  operation->sequence = envelope ? kEnvelopeBit | next_of_envelope_[*envelope]++ : next_sequence_++;
+  if (failure_) return end(*operation, Operation::kFailed);
+  operations_.push_back(std::move(operation));
+}
+
+bool Group::advance(Clock::time_point now) {
+  bool moved = false, is_first = true;
+  for (const auto& operation : operations_) {
+    // The host's collectives take turns. A device's wait for their stream instead.
+    const bool takes_turns = !operation->lease && !operation->envelope;
+    const bool may_start = !takes_turns || std::exchange(is_first, false);
+    if ((operation->started || (may_start && start(*operation))) && run(operation)) {
+      operation->last_progress = now;
+      moved = true;
+    } else if (!verdict_ && !(verdict_ = check_departures(*operation, now))) {
+      verdict_ = check_deadline(*operation, now);
+    }
+    if (verdict_) {
+      fail(*std::exchange(verdict_, std::nullopt));
+      return true;
+    }
+  }
+  return moved;
+}
+
+bool Group::start(Operation& operation) {
+  const Program& program = *operation.program;
+  if (program.scratch_bytes) {
+    operation.bases[kScratch] = commons_.arena().take(program.scratch_bytes);
+    if (!operation.bases[kScratch]) return false;
+  }
+  operation.unfinished = program.steps.size();
+  operation.waits.reserve(program.steps.size());
+  for (const Program::Step& step : program.steps) {
+    if (!step.waits) operation.ready.push_back(operation.waits.size());
+    operation.waits.push_back(step.waits);
+  }
+  return operation.started = true;
+}
+
+bool Group::run(const std::shared_ptr<Operation>& operation) {
+  bool moved = !operation->ready.empty();
+  for (uint32_t step : operation->ready) begin(operation, step);
+  operation->ready.clear();
+  for (auto entry = operation->active.begin(); entry != operation->active.end();) {
+    const Progress progress = poll(*operation, *entry);
+    moved |= progress == Progress::moved || progress == Progress::done;
+    if (progress == Progress::done) operation->finish(entry->step);
+    entry = progress == Progress::done ? operation->active.erase(entry) : entry + 1;
+  }
+  return moved;
+}
+
+void Group::begin(const std::shared_ptr<Operation>& operation, uint32_t step) {
+  const Program& program = *operation->program;
+  if (const auto* message = std::get_if<Message>(&program.steps[step].action)) {
+    const uint64_t tag = operation->envelope ? uint64_t{operation->envelope->tag} << 32 : 0;
+    Transfer transfer{{view_.id, view_.epoch, operation->sequence, tag | message->tag},
+                      program.digest,
+                      message->claim,
+                      message->region.in(operation->bases),
+                      message->region.nbytes,
+                      operation,
+                      step};
+    Link& peer = link(message->peer);
+    ++messages_;
+    return message->sends ? peer.send(std::move(transfer)) : peer.recv(std::move(transfer));
+  }
+  if (const auto* vote = std::get_if<Vote>(&program.steps[step].action)) {
+    election_.cast({operation->sequence, vote->round}, program.signature);
+  }
+  operation->active.push_back({step});
+}
+
+Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
+  const Action& action = operation.action(entry);
+  auto split = [&](const Tally& tally) {
+    verdict_ = blame(Cause::mismatch, &operation);
+    verdict_->tally = tally;
+  };
+  if (const auto* pass = std::get_if<Pass>(&action)) {
+    const Progress progress = board_->advance(*pass, *operation.program, operation.bases);
+    // One island sees only part of the group, so it leaves naming the odd rank to the vote.
+    if (progress == Progress::mismatch && board_is_group_) split(board_->tally());
+    return progress;
+  }
+  if (const auto* vote = std::get_if<Vote>(&action)) {
+    const Election::Id id{operation.sequence, vote->round};
+    const Election::Result result = election_.poll(id);
+    if (result == Election::Result::split) split(election_.tally(id));
+    return result == Election::Result::passed ? Progress::done : Progress::waiting;
+  }
+  if (const auto* await = std::get_if<AwaitDevice>(&action)) {
+    return operation.lease->reached(await->mark) ? Progress::done : Progress::waiting;
+  }
+  if (const auto* release = std::get_if<ReleaseDevice>(&action)) {
+    operation.lease->release(release->gate);
+    return Progress::done;
+  }
+  const auto& local = std::get<Combine>(action);
+  std::vector<const void*> sources;
+  for (const Region& source : local.sources) sources.push_back(source.in(operation.bases) + entry.done);
+  const size_t nbytes = std::min(kBytesATurn, local.dst.nbytes - entry.done);
+  combine(local.how, local.dst.in(operation.bases) + entry.done, sources, nbytes);
+  entry.done += nbytes;
+  return entry.done == local.dst.nbytes ? Progress::done : Progress::moved;
+}
+
+// An operation's last frames must reach the kernel first, since its caller may exit at once.
+bool Group::retire() {
+  return 0 < std::erase_if(operations_, [&](const auto& operation) {
+    if (!operation->started || operation->unfinished) return false;
+    for (const auto& [rank, peer] : links_) {
+      if (!peer->flushed()) return false;
+    }
+    end(*operation, Operation::kDone);
+    return true;
+  });
+}
+
+void Group::end(Operation& operation, Operation::State state) {
+  if (operation.bases[kScratch]) commons_.arena().give_back(operation.bases[kScratch]);
+  if (operation.lease && state == Operation::kFailed) commons_.abandon(*operation.lease);
+  operation.state.store(state, std::memory_order_release);
+}
+
+void Group::handle(uint64_t node, LinkEvent& event, Clock::time_point now) {
+  auto from = ranks_.find(node);
+  if (failure_ || from == ranks_.end()) return;
+  if (event.kind == LinkEvent::control) return on_control(from->second, event.frame, event.payload);
+  Operation& operation = *event.transfer.operation;
+  if (event.kind == LinkEvent::done) {
+    --messages_;
+    operation.last_progress = now;
+    operation.finish(event.transfer.step);
+  } else if (operation.envelope || event.frame.digest == event.transfer.digest) {
+    // Collectives with different signatures are left to the vote, which can name the odd rank.
+    Failure why = blame(Cause::claim, &operation, {1, {from->second}});
+    why.offered = event.frame.claim;
+    why.expected = event.transfer.claim;
+    fail(why);
+  }
+}
+
+void Group::on_control(uint32_t from, const Frame& frame, const std::string& payload) {
+  const Election::Id id{frame.key.sequence, frame.key.tag};
+  if (frame.type == FrameType::verdict) {
+    election_.on_verdict(id, from);
+  } else if (frame.type == FrameType::goodbye) {
+    departed_[from] = Cause::left;
+  } else if (frame.type == FrameType::ballot) {
+    if (auto tally = parse<Tally>(payload)) election_.on_ballot(id, from, *tally);
+  } else if (frame.type == FrameType::inquiry) {
+    const Suspects suspects = election_.inquire(id, from);
+    if (suspects.size) fail(blame(Cause::deadline, idle() ? nullptr : &*operations_.front(), suspects));
+  } else if (auto why = parse<Failure>(payload); why && why->cause <= Cause::vendor) {
+    fail(*why);
+  }
+}
+
+void Group::adopt(const std::shared_ptr<Link>& peer) {
+  if (auto rank = ranks_.find(peer->node()); rank != ranks_.end()) links_.emplace(rank->second, peer);
+}
+
+void Group::lose(uint64_t node) {
+  if (auto rank = ranks_.find(node); rank != ranks_.end()) departed_.emplace(rank->second, Cause::died);
+}
+
+std::vector<uint32_t> Group::awaited(const Operation& operation) const {
+  std::vector<uint32_t> ranks;
+  for (const Operation::Active& entry : operation.active) {
+    const Action& action = operation.action(entry);
+    std::vector<uint32_t> more;
+    if (const auto* vote = std::get_if<Vote>(&action)) {
+      more = election_.awaited({operation.sequence, vote->round});
+    } else if (std::holds_alternative<Pass>(action)) {
+      more = board_->awaited();
+    }
+    ranks.insert(ranks.end(), more.begin(), more.end());
+  }
+  for (const auto& [rank, peer] : links_) {
+    if (peer->awaited_by(view_.id) && !std::ranges::count(ranks, rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// A rank may exit right after its last collective, so its absence counts only where it is missed.
+std::optional<Failure> Group::check_departures(const Operation& operation,
+                                               Clock::time_point now) const {
+  if (departed_.empty()) return std::nullopt;
+  const std::vector<uint32_t> missed = awaited(operation);
+  const bool stalled = operation.lease && !operation.envelope &&
+                       now > operation.last_progress + kStalledStream;
+  for (auto [rank, cause] : departed_) {
+    const bool in_library = cause == Cause::died && std::ranges::count(view_.island, rank);
+    if (std::ranges::count(missed, rank) || (stalled && in_library)) {
+      return blame(cause, &operation, {1, {rank}});
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Group::check_deadline(Operation& operation, Clock::time_point now) {
+  if (now < operation.deadline) return std::nullopt;
+  for (const Operation::Active& entry : operation.active) {
+    const auto* vote = std::get_if<Vote>(&operation.action(entry));
+    if (!vote || std::exchange(operation.inquired, true)) continue;
+    const Suspects suspects = election_.inquire({operation.sequence, vote->round}, view_.rank);
+    if (suspects.size) return blame(Cause::deadline, &operation, suspects);
+  }
+  if (operation.inquired && now < operation.deadline + kInquiry) return std::nullopt;
+  Suspects suspects;
+  for (uint32_t rank : awaited(operation)) suspects.add(rank);
+  return blame(Cause::deadline, &operation, suspects);
+}
+
+Failure Group::blame(Cause cause, const Operation* operation, const Suspects& suspects) const {
+  Failure why{cause, view_.rank, suspects};
+  if (operation) why.signature = operation->program->signature;
+  return why;
+}
+
+void Group::fail(Failure why) {
+  if (failure_) return;
+  failure_ = why;
+  for (const auto& [rank, peer] : links_) {
+    peer->cancel(view_.id);
+    post(rank, FrameType::failure, {}, bytes_of(&why));
+    peer->flush();
+  }
+  for (const auto& operation : operations_) end(*operation, Operation::kFailed);
+  operations_.clear();
+}
+
+void Group::close() {
+  if (!idle()) fail(blame(Cause::aborted, &*operations_.front()));
+  for (const auto& [rank, peer] : links_) {
+    peer->cancel(view_.id);
+    post(rank, FrameType::goodbye, {});
+    peer->flush();
+  }
+  if (!failure_) failure_ = blame(Cause::left, nullptr, {1, {view_.rank}});
+  links_.clear();
+  board_.reset();
+}
+
+bool Group::polls_flags() const {
+  return std::ranges::any_of(operations_, [](const auto& each) { return each->lease.has_value(); });
+}
+
+Link& Group::link(uint32_t rank) {
+  auto& peer = links_[rank];
+  if (!peer) peer = commons_.link(view_.nodes.at(rank));
+  commons_.touch(peer);
+  return *peer;
+}
+
+void Group::post(uint32_t rank, FrameType type, Election::Id id, std::span<const char> payload) {
+  link(rank).post({type, 0, {view_.id, view_.epoch, id.first, id.second}}, payload);
+}
+
+}  // namespace hetccl

@@ -1,0 +1,61 @@
+// One run of a program.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "gate.hpp"
+#include "program.hpp"
+#include "system.hpp"
+
+namespace hetccl {
+
+// An operation's share of the two flags of a stream. Its marks and gates count up from `base`, and
+// the stream writes `base + span` last. A stream that has written `base` is done with the buffers.
+struct Lease {
+  Flag* device;
+  Flag* host;
+  uint64_t base, span;
+
+  bool reached(uint64_t mark) const { return device->load(std::memory_order_acquire) >= base + mark; }
+  void release(uint64_t gate) const {
+    if (host->load() < base + gate) host->store(base + gate, std::memory_order_release);
+  }
+};
+
+// A send or a receive. They are matched by these, and do not take turns with collectives.
+struct Envelope {
+  uint32_t sender, receiver, tag;
+
+  auto operator<=>(const Envelope&) const = default;
+};
+
+struct Operation {
+  enum State { kRunning, kDone, kFailed };
+  struct Active {
+    uint32_t step;
+    size_t done = 0;  // Bytes of a long local step, which is run a little at a time.
+  };
+
+  std::shared_ptr<const Program> program;
+  Bases bases;
+  std::optional<Lease> lease;
+  std::optional<Envelope> envelope;
+  uint64_t sequence;
+  Clock::time_point deadline, last_progress;
+  bool started = false, inquired = false;
+  std::vector<uint32_t> waits, ready;
+  std::vector<Active> active;  // Started, and polled until they are done. Links report their own.
+  size_t unfinished;
+  std::atomic<State> state = kRunning;
+
+  void finish(uint32_t step) {
+    for (uint32_t follower : program->steps[step].followers) {
+      if (--waits[follower] == 0) ready.push_back(follower);
+    }
+    --unfinished;
+  }
+  const Action& action(const Active& entry) const { return program->steps[entry.step].action; }
+};
+
+}  // namespace hetccl

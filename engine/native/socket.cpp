@@ -1,0 +1,65 @@
+#include "socket.hpp"
+
+#include <linux/sockios.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace hetccl {
+
+void Socket::notice(uint32_t events) {
+  hung_up_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+  readable_ |= hung_up_ || (events & EPOLLIN);
+  writable_ |= (events & EPOLLOUT) != 0;
+}
+
+size_t Socket::read(char* dst, size_t nbytes) {
+  if (size_t held = std::min(nbytes, ahead_stop_ - ahead_start_)) {
+    std::memcpy(dst, ahead_.data() + ahead_start_, held);
+    ahead_start_ += held;
+    return held;
+  }
+  if (!readable_ || ended_) return 0;
+  iovec parts[] = {{dst, nbytes}, {ahead_.data(), ahead_.size()}};
+  ssize_t got;
+  while ((got = readv(fd_, parts, 2)) < 0 && errno == EINTR) {
+  }
+  if (got <= 0) {
+    readable_ = false;
+    ended_ = got == 0 || errno != EAGAIN;
+    return 0;
+  }
+  const size_t total = got;
+  // A short read emptied the socket, and the next byte to arrive makes a new edge.
+  readable_ = hung_up_ || total == nbytes + ahead_.size();
+  ahead_start_ = 0;
+  ahead_stop_ = total - std::min(total, nbytes);
+  return total - ahead_stop_;
+}
+
+size_t Socket::write(std::array<iovec, 2> parts) {
+  if (!writable_) return 0;
+  msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+  ssize_t sent;
+  while ((sent = sendmsg(fd_, &message, MSG_NOSIGNAL)) < 0 && errno == EINTR) {
+  }
+  if (sent >= 0) return sent;
+  writable_ = false;
+  // The peer's last words may still be unread, so it is the reader that finds the end.
+  if (errno != EAGAIN) {
+    shutdown(fd_, SHUT_RDWR);
+    notice(EPOLLERR);
+  }
+  return 0;
+}
+
+size_t Socket::undelivered() const {
+  int nbytes = 0;
+  return hung_up_ || ioctl(fd_, SIOCOUTQ, &nbytes) ? 0 : nbytes;
+}
+
+}  // namespace hetccl

@@ -1,0 +1,65 @@
+// Descriptors, mappings and wake-ups.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <utility>
+
+namespace hetccl {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// Owns a descriptor. A forked child, such as a data loader's worker, does not keep it open, so
+// peers still see this process die.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd);  // Throws from errno if it is negative.
+  Descriptor(const Descriptor&) = delete;
+  ~Descriptor();
+  operator int() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+class Mapping {
+ public:
+  explicit Mapping(size_t nbytes, int shared_fd = -1);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+  char* data() const { return data_; }
+  size_t size() const { return nbytes_; }
+
+ private:
+  char* data_;
+  size_t nbytes_;
+};
+
+// The scratch memory of all groups. A page costs nothing until it is first used.
+class Arena {
+ public:
+  explicit Arena(size_t nbytes) : memory_(nbytes) {}
+  char* take(size_t nbytes);  // Null if there is no room now.
+  void give_back(char* block) { taken_.erase(block); }
+
+ private:
+  Mapping memory_;
+  std::map<char*, size_t> taken_;
+};
+
+// Wakes the engine of a process on this host, this one included. It carries no data.
+class Doorbell {
+ public:
+  explicit Doorbell(uint64_t node);
+  void ring(uint64_t node) const;
+  void clear() const;
+  int fd() const { return socket_; }
+
+ private:
+  Descriptor socket_;
+};
+
+}  // namespace hetccl

@@ -1,0 +1,55 @@
+// What travels on a link, after the handshake. Little-endian. A change here needs a new protocol
+// version in border/handshake.py.
+#pragma once
+
+#include <bit>
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+
+namespace hetccl {
+
+static_assert(std::endian::native == std::endian::little);
+
+// Names one message between two ranks.
+struct Key {
+  uint64_t group;
+  uint64_t epoch;
+  uint64_t sequence;
+  uint64_t tag;
+
+  auto operator<=>(const Key&) const = default;
+};
+
+enum class FrameType : uint32_t {
+  // Between links.
+  eager,   // A whole small message.
+  offer,   // A message is ready, and waits for a grant.
+  grant,   // Its receiver has a place for it.
+  data,    // One piece of a granted message, on any rail.
+  ack,     // All its pieces have arrived. Until now the sender could send any of them again.
+  credit,  // `size` bytes of eager messages were consumed.
+  // Between groups.
+  ballot,   // The tally of a subtree.
+  verdict,  // The vote was unanimous.
+  inquiry,  // A deadline passed during a vote: whoever knows who is missing should say so.
+  failure,
+  goodbye,
+};
+
+struct Frame {
+  FrameType type;
+  uint32_t payload;  // Bytes that follow.
+  Key key;
+  uint64_t digest;  // Of the collective's signature.
+  uint64_t size;    // Of the whole message; for `data`, the offset of the piece.
+  uint64_t claim;
+};
+static_assert(sizeof(Frame) == 64);
+
+constexpr size_t kEagerBytes = 64 << 10;
+constexpr size_t kEagerCredit = 256 << 10;  // Eager bytes that a link may leave unconsumed.
+constexpr size_t kPieceBytes = 256 << 10;
+constexpr size_t kMostOffers = 1 << 16;  // That a link keeps before their receives are posted.
+
+}  // namespace hetccl

@@ -1,0 +1,166 @@
+"""Splits a schedule into a native program for the engine and a list of steps for a device's stream.
+
+The two meet only through a pair of counters in pinned memory. The stream writes a *mark* when the
+engine may go on, and waits at a *gate* until the engine releases it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hetccl.engine import _native
+from hetccl.engine.datatypes import Op, Reduction
+from hetccl.engine.schedule import (
+    Action,
+    Call,
+    Combine,
+    Copy,
+    Exchange,
+    Fence,
+    Recv,
+    Region,
+    Schedule,
+    Send,
+    Vote,
+    footprint,
+)
+
+
+class Cell(NamedTuple):
+    """A place on a `cpu` island's board: one of the lanes of a member's slot."""
+
+    member: int
+    lane: int
+
+
+class Take(NamedTuple):
+    """Copy one source, or reduce several, to `dst`."""
+
+    dst: Region
+    sources: list[Cell | Region]
+
+
+class Pass(NamedTuple):
+    """Every member puts regions in the lanes of its slot, and then takes from the others'."""
+
+    lanes: int
+    puts: dict[int, Region]
+    takes: list[Take]
+    how: Reduction | None = None
+
+
+class Gate(NamedTuple):
+    value: int
+
+
+class Mark(NamedTuple):
+    value: int
+
+
+class Compiled(NamedTuple):
+    program: _native.Program
+    stream: tuple[Action | Gate | Mark, ...] = ()
+    span: int = 0
+    """The mark that the stream must write after all its steps."""
+
+    @property
+    def calls(self) -> int:
+        """Of the vendor's library and runtime, that one run on a device takes."""
+        return _CALLS_AROUND + sum(map(_calls, self.stream))
+
+
+# To choose the device, refuse a capture, order the stream after the caller's (2), write the last
+# mark, record the end, and order the caller's stream after that.
+_CALLS_AROUND = 7
+
+
+def _calls(step: Action | Gate | Mark) -> int:
+    match step:
+        case Combine():
+            return len(step.sources) - 1 + (step.divisor != 1)
+        case Exchange(sends, recvs):
+            return len(sends) + len(recvs) + 2 * bool(sends or recvs)
+    return not isinstance(step, Fence)
+
+
+class BoardPlan(NamedTuple):
+    lower: Callable[[Call | Exchange], list[Pass]]
+    members: int
+    is_whole_group: bool
+
+
+def compile_for_host(schedule: Schedule, signature: str, board: BoardPlan) -> Compiled:
+    program = _native.Program(signature, schedule.scratch_bytes)
+    # Every pass compares signatures, so a board that holds the whole group holds its votes too.
+    actions = [step.action for step in schedule.steps]
+    votes_anyway = not schedule.peers() and any(isinstance(a, Call | Exchange) for a in actions)
+    placed: list[list[int]] = []
+    last_pass: list[int] = []
+    for action, after, _ in schedule.steps:
+        waits = [index for earlier in after for index in placed[earlier]]
+        if isinstance(action, Call | Exchange):
+            passes = board.lower(action)
+        elif isinstance(action, Vote) and board.is_whole_group:
+            passes = [] if votes_anyway else [Pass(1, {}, [])]
+        else:
+            placed.append([_add(program, action, waits)])
+            continue
+        for lanes, puts, takes, how in passes:
+            kernel = _kernel(how, board.members if how and how.op is Op.AVG else 1)
+            waits = [program.add_pass(lanes, [*puts.items()], takes, kernel, waits + last_pass)]
+            last_pass = waits
+        placed.append(waits)
+    return Compiled(program)
+
+
+def compile_for_device(schedule: Schedule, signature: str) -> Compiled:
+    program = _native.Program(signature, 0)
+    stream: list[Action | Gate | Mark] = []
+    watched = {index for step in schedule.steps if not step.on_device for index in step.after}
+    placed: dict[int, int] = {}
+    ungated: set[int] = set()  # The engine's steps on staging that the stream has not waited for.
+    # Mark 0 is the previous operation's last, after which the staging buffers are ours.
+    start = last_mark = last_gate = program.add_await(0, [])
+
+    def gate(steps: set[int]) -> None:
+        nonlocal last_gate
+        if steps:
+            stream.append(Gate(len(stream) + 1))
+            last_gate = program.add_release(len(stream), [last_gate, *(placed[s] for s in steps)])
+            ungated.difference_update(steps)
+
+    for index, (action, after, on_device) in enumerate(schedule.steps):
+        if on_device:
+            gate(ungated.intersection(after))
+            stream.append(action)
+            if index in watched:
+                stream.append(Mark(len(stream) + 1))
+                placed[index] = last_mark = program.add_await(len(stream), [last_mark])
+            continue
+        waits = [placed[earlier] for earlier in after]
+        if any(region.nbytes for side in footprint(action) for region in side):
+            ungated.add(index)
+            waits.append(start)
+        placed[index] = _add(program, action, waits)
+    gate(set(ungated))
+    program.add_await(len(stream) + 1, [last_mark])
+    return Compiled(program, tuple(stream), len(stream) + 1)
+
+
+def _add(program: _native.Program, action: Action, after: Sequence[int]) -> int:
+    match action:
+        case Send(peer, tag, region, claim) | Recv(peer, tag, region, claim):
+            return program.add_message(isinstance(action, Send), peer, tag, region, claim, after)
+        case Copy(dst, src):
+            return program.add_combine(dst, [src], _kernel(None, 1), after)
+        case Combine(dst, sources, how, divisor):
+            return program.add_combine(dst, sources, _kernel(how, divisor), after)
+        case Vote(round):
+            return program.add_vote(round, after)
+    raise ValueError(f"the engine cannot run {action}")
+
+
+def _kernel(how: Reduction | None, divisor: float) -> _native.Reduction:
+    if how is None:
+        return _native.Reduction(_native.Type.uint8, _native.Op.sum, 1)
+    op = Op.SUM if how.op is Op.AVG else how.op
+    return _native.Reduction(_native.Type[how.dtype.name], _native.Op[op.value], divisor)

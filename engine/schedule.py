@@ -1,0 +1,175 @@
+"""A schedule: one rank's part of one collective, as plain data.
+
+The same description is run, printed and checked. Ranks are always ranks of the whole group.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from hetccl.engine.datatypes import Reduction
+
+
+class Space(IntEnum):
+    """The first three are device memory on a rank that has a device."""
+
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+    STAGING = 3  # Pinned host memory, between a device and the engine.
+
+
+class Region(NamedTuple):
+    space: Space
+    offset: int
+    nbytes: int
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.nbytes
+
+    def part(self, start: int, nbytes: int) -> "Region":
+        return Region(self.space, self.offset + start, nbytes)
+
+    def overlaps(self, other: "Region") -> bool:
+        start, stop = max(self.offset, other.offset), min(self.stop, other.stop)
+        return self.space == other.space and start < stop
+
+    def __repr__(self) -> str:
+        return f"{self.space.name.lower()}[{self.offset}:{self.stop}]"
+
+
+NOTHING = Region(Space.SCRATCH, 0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Done when `src` may be reused, which can be as late as when the peer has it."""
+
+    peer: int
+    tag: int
+    src: Region
+    claim: int = 0
+    """A size in bytes that both ends state. The group fails if they state different ones."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recv:
+    peer: int
+    tag: int
+    dst: Region
+    claim: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    dst: Region
+    src: Region
+
+
+@dataclass(frozen=True, slots=True)
+class Combine:
+    """dst = (sources[0] op sources[1] op ...) / divisor. On a device, only the first may be dst."""
+
+    dst: Region
+    sources: tuple[Region, ...]
+    how: Reduction
+    divisor: float = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    """Write the identity of an operation."""
+
+    dst: Region
+    how: Reduction
+
+
+class Primitive(Enum):
+    ALL_REDUCE = "all_reduce"
+    REDUCE = "reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_GATHER = "all_gather"
+    BROADCAST = "broadcast"
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A collective of the vendor's library. A side that this rank has no part in is `NOTHING`."""
+
+    primitive: Primitive
+    dst: Region
+    src: Region
+    how: Reduction | None = None
+    root: int | None = None
+    on_border: bool = False
+    """Whether it runs on the border communicator, and not on the island's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """The vendor's grouped sends and receives. Every rank of the island takes this step."""
+
+    sends: tuple[tuple[int, Region], ...]
+    recvs: tuple[tuple[int, Region], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Vote:
+    """Done when every rank of the group has reached it with the same signature."""
+
+    round: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """Done when the device has finished what was enqueued before the collective."""
+
+
+Action = Send | Recv | Copy | Combine | Fill | Call | Exchange | Vote | Fence
+
+
+class Step(NamedTuple):
+    action: Action
+    after: tuple[int, ...]
+    """The earlier steps that it waits for, by index."""
+    on_device: bool
+    """Device steps also run one at a time, in order. The engine runs the rest once they can run."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: tuple[Step, ...]
+    scratch_bytes: int
+    staging_bytes: int
+
+    def peers(self) -> set[int]:
+        """The ranks that the engine needs a link to."""
+        return {s.action.peer for s in self.steps if isinstance(s.action, Send | Recv)}
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{index:4} {'device' if on_device else 'host':6} {action} after {list(after)}"
+            for index, (action, after, on_device) in enumerate(self.steps)
+        )
+
+
+def footprint(action: Action) -> tuple[Sequence[Region], Sequence[Region]]:
+    """The regions that an action reads, and those that it writes."""
+    match action:
+        case Send():
+            return (action.src,), ()
+        case Recv() | Fill():
+            return (), (action.dst,)
+        case Combine():
+            return action.sources, (action.dst,)
+        case Call(Primitive.ALL_GATHER, dst, src) if dst.overlaps(src):
+            before = dst.part(0, src.offset - dst.offset)
+            return (src,), (before, Region(dst.space, src.stop, dst.stop - src.stop))
+        case Copy() | Call():
+            return (action.src,), (action.dst,)
+        case Exchange():
+            return [src for _, src in action.sends], [dst for _, dst in action.recvs]
+        case _:
+            return (), ()
