@@ -1,0 +1,108 @@
+"""The checker proves the planner's schedules on random clusters."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hetccl.engine import datatypes as dt
+from hetccl.engine import pool
+from hetccl.engine.datatypes import Op
+from hetccl.topology.checker import check
+from hetccl.topology.cluster import Cluster, Island
+from hetccl.topology.collective import Collective, Kind
+from hetccl.topology.planner import plan
+from hetccl.topology.tuning import Tuning
+from hetccl.vendors import CAPABILITIES
+
+REDUCTIONS = [
+    *[(dt.FLOAT32, Op.SUM)] * 3,
+    (dt.FLOAT32, Op.AVG),
+    (dt.FLOAT16, Op.AVG),
+    (dt.BFLOAT16, Op.PROD),
+    (dt.FLOAT64, Op.AVG),
+    (dt.INT16, Op.MAX),
+    (dt.INT32, Op.AVG),
+    (dt.UINT16, Op.AVG),
+    (dt.UINT32, Op.AVG),
+    (dt.INT16, Op.BXOR),
+    (dt.BOOL, Op.SUM),
+    (dt.COMPLEX64, Op.PROD),
+]
+tunings = st.builds(
+    Tuning,
+    small_bytes=st.sampled_from([0, 0, 16, 4096]),
+    max_chunk_bytes=st.sampled_from([8, 24, 64, 4096]),
+    min_segment_bytes=st.sampled_from([1, 16]),
+)
+
+
+@st.composite
+def clusters(draw, least=1):
+    sizes = draw(
+        st.lists(st.integers(1, 5), min_size=1, max_size=5).filter(lambda s: sum(s) >= least)
+    )
+    unplaced = draw(st.permutations(range(sum(sizes))))
+    islands = []
+    for size in sizes:
+        ranks, unplaced = tuple(sorted(unplaced[:size])), unplaced[size:]
+        border = draw(st.just(ranks) | st.sets(st.sampled_from(ranks), min_size=1))
+        vendor = draw(st.sampled_from(sorted(CAPABILITIES)))
+        islands.append(Island(vendor, CAPABILITIES[vendor], ranks, tuple(sorted(border)), 1e9))
+    return Cluster(tuple(islands))
+
+
+@st.composite
+def calls(draw, kind, size, counts):
+    """One call for each rank. They differ only in what ranks may differ in."""
+    dtype, op = draw(st.sampled_from(REDUCTIONS))
+    if kind is Kind.ALL_TO_ALL:
+        row = st.tuples(*[counts] * size)
+        sent = draw(st.tuples(*[row] * size))
+        pairs = zip(sent, zip(*sent, strict=True), strict=True)
+        return [Collective(kind, dtype, sent=out, received=back) for out, back in pairs]
+    root, receiver, *_ = [*draw(st.permutations(range(size))), None]
+    call = Collective(
+        kind,
+        dtype,
+        0 if kind is Kind.BARRIER else draw(counts),
+        op if "reduce" in kind else None,
+        None if kind.startswith("all") or kind in (Kind.REDUCE_SCATTER, Kind.BARRIER) else root,
+        receiver if kind is Kind.SEND_RECV else None,
+    )
+    step = {Kind.ALL_GATHER: 1, Kind.GATHER: 1, Kind.REDUCE_SCATTER: -1, Kind.SCATTER: -1}
+    result = []
+    for rank in range(size):
+        has_both = kind is not Kind.SEND_RECV and call.root in (None, rank)
+        in_place = has_both and draw(st.booleans())
+        result.append(
+            call._replace(alias=step.get(kind, 0) * rank * call.nbytes if in_place else None)
+        )
+    return result
+
+
+@pytest.mark.parametrize("kind", Kind)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(data=st.data(), tuning=tunings)
+def test_schedules_are_right(kind, data, tuning):
+    cluster = data.draw(clusters(least=2 if kind is Kind.SEND_RECV else 1))
+    whole = kind in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST, Kind.SEND_RECV)
+    asked = data.draw(calls(kind, cluster.size, st.integers(0, 150 if whole else 14)))
+    check(cluster, asked, [plan(cluster, call, rank, tuning) for rank, call in enumerate(asked)])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.BARRIER])
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_buffers_fit_the_pool_on_the_fastest_links(kind, data):
+    slow = data.draw(clusters(least=2))
+    fast = (Island(i.vendor, i.capabilities, i.ranks, i.border, 1e14) for i in slow.islands)
+    cluster = Cluster(tuple(fast))
+    whole = kind in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST, Kind.SEND_RECV)
+    counts = st.integers(1 << 24, 1 << 26).map(lambda n: n if whole else n // cluster.size)
+    asked = data.draw(calls(kind, cluster.size, counts))
+    for island in cluster.islands:
+        schedule = plan(cluster, asked[island.border[-1]], island.border[-1])
+        scratch = pool.HOST_SCRATCH if island.capabilities.on_host else pool.DEVICE_SCRATCH
+        assert schedule.scratch_bytes <= scratch
+        staging = pool.TRANSFER_STAGING if kind is Kind.SEND_RECV else pool.STAGING
+        assert schedule.staging_bytes <= staging

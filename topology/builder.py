@@ -1,0 +1,99 @@
+"""Turns a list of actions into a schedule: lays out its buffers, and works out what waits for what."""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable
+
+from hetccl.engine.schedule import (
+    Action,
+    Call,
+    Combine,
+    Copy,
+    Exchange,
+    Recv,
+    Region,
+    Schedule,
+    Send,
+    Space,
+    Step,
+    Vote,
+    footprint,
+)
+
+_ALIGNMENT = 256
+
+
+class _Hazards:
+    """For each stretch of one space, the step that last wrote it and those that read it since."""
+
+    def __init__(self) -> None:
+        self._starts = [0]
+        self._users: list[tuple[int | None, tuple[int, ...]]] = [(None, ())]
+
+    def _cut(self, at: int) -> int:
+        index = bisect_right(self._starts, at)
+        if self._starts[index - 1] == at:
+            return index - 1
+        self._starts.insert(index, at)
+        self._users.insert(index, self._users[index - 1])
+        return index
+
+    def touch(self, region: Region, step: int, writes: bool) -> Iterable[int]:
+        """Record an access, and yield the steps that it conflicts with."""
+        for index in range(self._cut(region.offset), self._cut(region.stop)):
+            writer, readers = self._users[index]
+            if writer is not None:
+                yield writer
+            if writes:
+                yield from readers
+            self._users[index] = (step, ()) if writes else (writer, (*readers, step))
+
+
+class Builder:
+    """Actions take effect as if run in the order they were added."""
+
+    def __init__(self, on_host: bool) -> None:
+        self.on_host = on_host
+        self._steps: list[Step] = []
+        self._hazards = {space: _Hazards() for space in Space}
+        self._buffers: dict[tuple[Space, Hashable], Region] = {}
+        self._used = dict.fromkeys(Space, 0)
+        self._last_call: int | None = None
+
+    def buffer(self, space: Space, name: Hashable, nbytes: int) -> Region:
+        """The buffer of this name, laid out on first use."""
+        if (space, name) not in self._buffers:
+            self._buffers[space, name] = Region(space, self._used[space], nbytes)
+            self._used[space] += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        return self._buffers[space, name]
+
+    def add(self, action: Action, after: Iterable[int] = ()) -> int:
+        index, waits = len(self._steps), set(after)
+        reads, writes = footprint(action)
+        for regions, writing in ((reads, False), (writes, True)):
+            for region in regions:
+                waits.update(self._hazards[region.space].touch(region, index, writing))
+        if isinstance(action, Call | Exchange):
+            # Vendors match calls by their order alone.
+            if self._last_call is not None:
+                waits.add(self._last_call)
+            self._last_call = index
+        waits.discard(index)
+        self._steps.append(Step(action, tuple(sorted(waits)), self._on_device(action)))
+        return index
+
+    def copy(self, dst: Region, src: Region) -> None:
+        if dst != src and src.nbytes:
+            self.add(Copy(dst, src))
+
+    def host_writers(self) -> list[int]:
+        """The steps so far in which the engine writes data."""
+        steps = enumerate(self._steps)
+        return [i for i, step in steps if not step.on_device and footprint(step.action)[1]]
+
+    def _on_device(self, action: Action) -> bool:
+        if self.on_host or isinstance(action, Send | Recv | Vote):
+            return False
+        return not (isinstance(action, Combine) and action.dst.space is Space.STAGING)
+
+    def finish(self) -> Schedule:
+        return Schedule(tuple(self._steps), self._used[Space.SCRATCH], self._used[Space.STAGING])

@@ -1,0 +1,101 @@
+"""What a rank asks for: one collective, with its type, size and operation."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from hetccl.engine import datatypes as dt
+from hetccl.engine.datatypes import DType, Op, Reduction
+from hetccl.engine.errors import UsageError
+from hetccl.engine.schedule import Region, Space
+
+
+class Kind(StrEnum):
+    ALL_REDUCE = "all_reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_GATHER = "all_gather"
+    BROADCAST = "broadcast"
+    REDUCE = "reduce"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    ALL_TO_ALL = "all_to_all"
+    SEND_RECV = "send/recv"
+    BARRIER = "barrier"
+
+
+class Collective(NamedTuple):
+    kind: Kind
+    dtype: DType = dt.UINT8
+    count: int = 0
+    """Elements: of one rank's block where an array has a block for each rank."""
+    op: Op | None = None
+    root: int | None = None
+    """The sender, for send/recv."""
+    receiver: int | None = None
+    sent: tuple[int, ...] = ()
+    """Elements for each rank, in an all-to-all."""
+    received: tuple[int, ...] = ()
+    alias: int | None = None
+    """In place: the input's address less the output's. Ranks may differ in this."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.size
+
+    @property
+    def reduction(self) -> Reduction | None:
+        return None if self.op is None else _plainest(self.dtype, self.op)
+
+    def input(self, offset: int, nbytes: int) -> Region:
+        """Aliased arrays are described as one, so that the hazards between them are seen."""
+        if self.alias is not None and self.alias >= 0:
+            return Region(Space.OUTPUT, self.alias + offset, nbytes)
+        return Region(Space.INPUT, offset, nbytes)
+
+    def output(self, offset: int, nbytes: int) -> Region:
+        if self.alias is not None and self.alias < 0:
+            return Region(Space.INPUT, offset - self.alias, nbytes)
+        return Region(Space.OUTPUT, offset, nbytes)
+
+    @property
+    def signature(self) -> str:
+        """What all ranks must agree on, in the words that an error quotes."""
+        if self.kind is Kind.BARRIER:
+            return "barrier()"
+        # The sizes in these two are compared pair by pair, as claims.
+        pairwise = self.kind in (Kind.ALL_TO_ALL, Kind.SEND_RECV)
+        words = [self.dtype.name if pairwise else f"{self.dtype.name}[{self.count}]"]
+        if self.op is not None:
+            words.append(f"op={self.op}")
+        if self.root is not None and not pairwise:
+            words.append(f"root={self.root}")
+        return f"{self.kind}({', '.join(words)})"
+
+
+_ON_BOOL = {
+    Op.SUM: Op.MAX,
+    Op.MAX: Op.MAX,
+    Op.BOR: Op.MAX,
+    Op.PROD: Op.MIN,
+    Op.MIN: Op.MIN,
+    Op.BAND: Op.MIN,
+    Op.BXOR: Op.BXOR,
+}
+
+
+def _plainest(dtype: DType, op: Op) -> Reduction:
+    """The plainest reduction that gives the same bytes, since vendors have few types."""
+    if dtype == dt.BOOL:
+        choices = {asked: Reduction(dt.INT8, done) for asked, done in _ON_BOOL.items()}
+    elif dtype in dt.COMPLEX:
+        part = dt.FLOAT32 if dtype == dt.COMPLEX64 else dt.FLOAT64
+        choices = {asked: Reduction(part, asked) for asked in (Op.SUM, Op.AVG)}
+        choices[Op.PROD] = Reduction(dtype, Op.PROD)
+    elif dtype in dt.INTEGERS + dt.FLOATS:
+        choices = {asked: Reduction(dtype, asked) for asked in (*dt.ARITHMETIC, Op.AVG)}
+        if dtype in dt.INTEGERS:
+            choices |= {asked: Reduction(dt.INT8, asked) for asked in dt.BITWISE}
+    else:
+        raise UsageError(f"{dtype.name} can be moved but not reduced; convert it to float32 first")
+    if op not in choices:
+        raise UsageError(f"{op} is not defined for {dtype.name}; use one of {', '.join(choices)}")
+    return choices[op]

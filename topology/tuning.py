@@ -1,0 +1,50 @@
+"""How large a chunk is: large enough for the link, small enough for the pool."""
+
+import math
+from dataclasses import dataclass
+
+from hetccl.engine import pool
+from hetccl.engine.datatypes import Reduction
+from hetccl.topology.cluster import Cluster, Island
+
+LAG = 2
+"""Rounds from sending a chunk to using it at the other end. The wire stays busy meanwhile."""
+DEPTH = LAG + 1
+"""Buffers of each kind. With fewer, a sender could wait for a receiver that waits for it."""
+
+_SECONDS_A_CHUNK = (
+    25e-6  # Fixed cost of a chunk, over the chunk-times that a pipeline takes to fill.
+)
+_HEADROOM = 0.95  # For the alignment of buffers, and for remainders.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Tests shrink these, to get many chunks out of little data."""
+
+    small_bytes: int = 64 << 10
+    """Up to this size a collective takes the fewest hops, and not every rail."""
+    max_chunk_bytes: int = 32 << 20
+    min_segment_bytes: int = 64 << 10
+    """The least that one rank's block adds to a chunk, which bounds the copies that pack it."""
+
+
+def chunk_bytes(cluster: Cluster, total: int, how: Reduction | None, tuning: Tuning) -> int:
+    """A pipeline loses a few chunk-times filling and a fixed time a chunk; balance the two."""
+    limit = min(tuning.max_chunk_bytes, *(_fits(cluster, i, how) for i in cluster.islands))
+    if len(cluster.islands) == 1:
+        return limit
+    rate = min(island.rate for island in cluster.islands)
+    return min(limit, max(tuning.small_bytes, int(math.sqrt(total * rate * _SECONDS_A_CHUNK))))
+
+
+def _fits(cluster: Cluster, island: Island, how: Reduction | None) -> int:
+    """The largest chunk whose buffers, as `pipeline` and `stages` lay them out, fit the pool."""
+    islands, holders = len(cluster.islands), len(island.border)
+    in_flight = DEPTH * (3 * islands - 2)
+    if island.capabilities.on_host:
+        return int(_HEADROOM * pool.HOST_SCRATCH / (1 + (in_flight + 2) / holders))
+    improvised = len(island.ranks) if how and how not in island.capabilities.library else 0
+    scratch = 1 + (holders + islands + 2 + improvised) / holders
+    staging = (in_flight + 2 + improvised) / holders
+    return int(_HEADROOM * min(pool.DEVICE_SCRATCH / scratch, pool.STAGING / staging))
