@@ -1,6 +1,39 @@
 """Collectives that let NVIDIA, AMD and Ascend devices train one model together."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
 # Run from a checkout, this folder would otherwise hide the installed subpackages.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+if TYPE_CHECKING:
+    from hetccl.communicator import Communicator
+    from hetccl.engine.errors import (
+        DeadlineError,
+        HetcclError,
+        MismatchError,
+        PeerLostError,
+        UsageError,
+        VendorError,
+    )
+    from hetccl.work import Work
+
+__all__ = [
+    "Communicator",
+    "DeadlineError",
+    "HetcclError",
+    "MismatchError",
+    "PeerLostError",
+    "UsageError",
+    "VendorError",
+    "Work",
+]
+_HOMES = {"Communicator": "communicator", "Work": "work"}
+
+
+def __getattr__(name: str) -> object:
+    """Loads on first use, since every `import torch` imports this package."""
+    if name not in __all__:
+        raise AttributeError(f"module 'hetccl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hetccl.{_HOMES.get(name, 'engine.errors')}"), name)

@@ -1,0 +1,86 @@
+"""Opens every connection: each end proves that it knows the listener's key.
+
+The key is made of a secret that the listener publishes in the job's store, and of `HETCCL_TOKEN`.
+All messages have a fixed size. A dialler may hang up after `greet`, which makes that a probe.
+"""
+
+import asyncio
+import hmac
+import secrets
+import socket
+import struct
+from enum import IntEnum
+
+PROTOCOL = 1
+"""Covers this handshake, the frames in engine/native/wire.hpp, the cards and the plans."""
+
+_MAGIC = b"hetccl"
+_HELLO = struct.Struct("<6sHQQ16s")  # Magic, protocol, dialler, listener, nonce.
+_REQUEST = struct.Struct("<BQ")  # Role, subject.
+_NONCE_BYTES, _PROOF_BYTES = 16, 32
+
+
+class Role(IntEnum):
+    CONTROL = 0
+    STRIPE = 1
+    BOARD = 2
+    """Asks for the shared memory that the subject names."""
+
+
+class Refused(ConnectionError):
+    """The other end is not who it should be."""
+
+
+def make_key(secret: str, token: str) -> bytes:
+    return hmac.digest(secret.encode(), token.encode(errors="surrogateescape"), "sha256")
+
+
+async def greet(sock: socket.socket, key: bytes, dialler: int, listener: int) -> bytes:
+    """Check who is listening. Returns the transcript, for `request`."""
+    hello = _HELLO.pack(_MAGIC, PROTOCOL, dialler, listener, secrets.token_bytes(_NONCE_BYTES))
+    await asyncio.get_running_loop().sock_sendall(sock, hello)
+    transcript = hello + await read(sock, _NONCE_BYTES)
+    if not hmac.compare_digest(
+        await read(sock, _PROOF_BYTES), _proof(key, b"listener", transcript)
+    ):
+        raise Refused("it has another secret; HETCCL_TOKEN must be the same on every rank")
+    return transcript
+
+
+async def request(
+    sock: socket.socket, key: bytes, transcript: bytes, role: Role, subject: int = 0
+) -> None:
+    asked = _REQUEST.pack(role, subject)
+    proof = _proof(key, b"dialler", transcript + asked)
+    await asyncio.get_running_loop().sock_sendall(sock, asked + proof)
+
+
+async def answer(sock: socket.socket, key: bytes, listener: int) -> tuple[int, int, int]:
+    """The listener's side. Returns who dialled, the role and the subject."""
+    hello = await read(sock, _HELLO.size)
+    magic, protocol, dialler, wanted, _ = _HELLO.unpack(hello)
+    if (magic, protocol, wanted) != (_MAGIC, PROTOCOL, listener):
+        raise Refused("it is not looking for this process")
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    proof = _proof(key, b"listener", hello + nonce)
+    await asyncio.get_running_loop().sock_sendall(sock, nonce + proof)
+    asked = await read(sock, _REQUEST.size)
+    expected = _proof(key, b"dialler", hello + nonce + asked)
+    if not hmac.compare_digest(await read(sock, _PROOF_BYTES), expected):
+        raise Refused("it does not have the job's secret")
+    role, subject = _REQUEST.unpack(asked)
+    return dialler, role, subject
+
+
+async def read(sock: socket.socket, nbytes: int) -> bytes:
+    """Never reads past `nbytes`, since what follows the handshake is the engine's."""
+    data = b""
+    while len(data) < nbytes:
+        if not (more := await asyncio.get_running_loop().sock_recv(sock, nbytes - len(data))):
+            raise Refused("it hung up; another program may have that address")
+        data += more
+    return data
+
+
+def _proof(key: bytes, speaker: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(key, speaker + transcript, "sha256")

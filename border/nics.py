@@ -1,0 +1,76 @@
+"""Finds this host's network interfaces. Addresses come from them, never from the host's name."""
+
+import ipaddress
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from hetccl.engine.errors import UsageError
+
+_BRIDGES = ("docker", "virbr", "br-", "cni", "podman")  # Each host has its own, at one address.
+_UNKNOWN_GBPS = 10.0
+
+Address = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+
+
+class Nic(NamedTuple):
+    name: str
+    addresses: tuple[Address, ...]
+    """At most one of each family, IPv4 first."""
+    gbps: float
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.addresses[0].ip.is_loopback
+
+
+def discover() -> list[Nic]:
+    """The interfaces that are up and have an address, by name."""
+    states, nics = psutil.net_if_stats(), []
+    for name, entries in sorted(psutil.net_if_addrs().items()):
+        addresses: dict[int, Address] = {}
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and entry.netmask:
+                prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
+                address = ipaddress.ip_interface((entry.address.partition("%")[0], prefix))
+                if address.version == 4 or not address.ip.is_link_local:
+                    addresses.setdefault(address.version, address)
+        if addresses and name in states and states[name].isup:
+            ordered = tuple(addresses[version] for version in sorted(addresses))
+            nics.append(Nic(name, ordered, states[name].speed / 1000 or _UNKNOWN_GBPS))
+    return nics
+
+
+def select(nics: list[Nic], pattern: str) -> list[Nic]:
+    """Apply NCCL's syntax: prefixes with commas between, `^` to leave out, `=` for whole names."""
+    loopback = [nic for nic in nics if nic.is_loopback]
+    if not pattern:
+        usable = [nic for nic in nics if not nic.is_loopback]
+        return [nic for nic in usable if not nic.name.startswith(_BRIDGES)] or usable or loopback
+    excludes, names = pattern.startswith("^"), pattern.removeprefix("^")
+    exact, wanted = names.startswith("="), [n.strip() for n in names.removeprefix("=").split(",")]
+
+    def matches(nic: Nic) -> bool:
+        return any(
+            nic.name == name if exact else name and nic.name.startswith(name) for name in wanted
+        )
+
+    chosen = [nic for nic in nics if matches(nic) != excludes]
+    if not chosen:
+        raise UsageError(
+            f"no network interface that is up matches {pattern!r}; set HETCCL_SOCKET_IFNAME to "
+            f"some of {', '.join(nic.name for nic in nics)}"
+        )
+    return [nic for nic in chosen if not nic.is_loopback] or chosen
+
+
+def machine_id() -> str:
+    """Equal for processes that share a kernel, whatever container each is in."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def network_id() -> str:
+    """Equal for processes that reach each other over loopback, and can hand over shared memory."""
+    return f"{socket.gethostname()}/{machine_id()}/{Path('/proc/thread-self/ns/net').stat().st_ino}"

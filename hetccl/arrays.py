@@ -1,0 +1,148 @@
+"""Finds the bytes of a user's array: numpy, torch, CuPy, or anything else that speaks DLPack.
+
+An array that the rank cannot use where it is (it has gaps, or is on the host of a rank with a real
+device) is stood in for by a dense copy, which is written back when the collective is waited for.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hetccl.device import Device
+from hetccl.engine.datatypes import DType
+from hetccl.engine.errors import UsageError
+
+
+class Array(NamedTuple):
+    address: int
+    count: int
+    dtype: DType
+    owner: object
+    """Keeps the memory alive."""
+    stream: Callable[[], int] | None = None
+    """Gives the caller's current stream, if the memory is a device's."""
+    write_back: Callable[[], object] | None = None
+    on_host: bool = True
+    """Whether the caller reads it from the host, and so has to wait there."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.size
+
+
+def describe(x: Any, device: Device | None, writes: bool, copy: bool = False) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        return _describe_tensor(x, device, writes, copy)
+    if isinstance(x, np.ndarray):
+        return _describe_numpy(x, device, writes, copy)
+    if hasattr(x, "__cuda_array_interface__"):
+        return _describe_device_array(x, device, writes, copy)
+    if hasattr(x, "__dlpack__"):
+        import torch as library
+
+        return _describe_tensor(library.from_dlpack(x), device, writes, copy)
+    raise UsageError(f"a {type(x).__name__} is not an array; pass a numpy, torch or DLPack array")
+
+
+@cache
+def _torch_dtype(dtype: Any) -> DType:
+    return DType(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+@cache
+def _numpy_dtype(dtype: np.dtype[Any]) -> DType:
+    if dtype.hasobject or not dtype.itemsize:
+        raise UsageError(f"elements of type {dtype} cannot be sent; convert them to numbers")
+    return DType(dtype.name, dtype.itemsize)
+
+
+def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:
+    torch, on_host = sys.modules["torch"], x.is_cpu
+    if x.layout is not torch.strided:
+        raise UsageError(f"a {x.layout} tensor cannot be sent; call to_dense() on it")
+    home = None if device is None or device.emulated else _torch_device(device)
+    if not on_host and x.device != home:
+        raise UsageError(
+            f"the tensor is on {x.device}, but this rank works on {home or 'the host'}; choose the "
+            "device before creating the group, or set HETCCL_VENDOR"
+        )
+    dense, write_back = x, None
+    if copy or not x.is_contiguous() or x.is_conj() or x.is_neg() or (home and on_host):
+        if writes and any(
+            size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)
+        ):
+            raise UsageError("the output's elements share memory, as after expand(); clone it")
+        dense = torch.empty(x.shape, dtype=x.dtype, device=home or x.device).copy_(x.detach())
+        write_back = (lambda: copy_tensor(x, dense)) if writes else None
+    address, count = dense.data_ptr(), dense.numel()
+    if count and not address:
+        raise UsageError(f"this {type(x).__name__} has no memory of its own; pass its local tensor")
+    stream = None if home is None else _torch_stream(home)
+    return Array(address, count, _torch_dtype(x.dtype), dense, stream, write_back, on_host)
+
+
+def copy_tensor(x: Any, dense: Any) -> None:
+    torch = sys.modules["torch"]
+    with torch.inference_mode(x.is_inference()):
+        x.detach().copy_(dense)
+    if not dense.is_cpu:  # It may have been made on another stream than the one that now reads it.
+        dense.record_stream(getattr(torch, dense.device.type).current_stream(dense.device))
+
+
+@cache
+def _torch_device(device: Device) -> Any:
+    return sys.modules["torch"].device(device.vendor.device_type, device.index)
+
+
+@cache
+def _torch_stream(home: Any) -> Callable[[], int]:
+    module = getattr(sys.modules["torch"], home.type)
+    return lambda: int(getattr(module.current_stream(home), f"{home.type}_stream"))
+
+
+def _describe_numpy(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:
+    dtype, flags = _numpy_dtype(x.dtype), x.flags
+    if writes and not flags.writeable:
+        raise UsageError("the output array is read-only; pass a copy of it")
+    on_device = device is not None and not device.emulated
+    if flags.c_contiguous and x.dtype.isnative and not (copy or on_device):
+        return Array(x.ctypes.data, x.size, dtype, x)
+    dense = np.array(x, x.dtype.newbyteorder("="), order="C")
+    array = Array(dense.ctypes.data, x.size, dtype, dense)
+    if on_device:
+        import torch
+
+        raw = torch.from_numpy(dense.reshape(-1).view(np.uint8))
+        array = _describe_tensor(raw, device, writes, False)._replace(count=x.size, dtype=dtype)
+
+    def write_back() -> None:
+        if array.write_back:
+            array.write_back()
+        np.copyto(x, dense)
+
+    return array._replace(write_back=write_back if writes else None)
+
+
+def _describe_device_array(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:
+    if device is None:
+        raise UsageError("the array is on a device, but this is a cpu rank; set HETCCL_VENDOR")
+    interface = x.__cuda_array_interface__
+    address, read_only = interface["data"]
+    if writes and read_only:
+        raise UsageError("the output array is read-only; pass a copy of it")
+
+    def stream() -> int:
+        handle = x.__cuda_array_interface__.get("stream")
+        return 0 if handle in (None, 1) else int(handle)  # Both name the default stream.
+
+    if copy or interface.get("strides") is not None:
+        import torch
+
+        return _describe_tensor(torch.from_dlpack(x), device, writes, copy)
+    dtype = _numpy_dtype(np.dtype(getattr(x, "dtype", interface["typestr"])))
+    return Array(address, math.prod(interface["shape"]), dtype, x, stream, None, False)

@@ -1,0 +1,111 @@
+"""Turns the device's steps of a schedule into calls of the vendor's library and runtime."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from hetccl.device import Device, Lane
+from hetccl.engine import datatypes as dt
+from hetccl.engine.datatypes import Op, Reduction
+from hetccl.engine.program import Gate, Mark
+from hetccl.engine.schedule import (
+    Action,
+    Call,
+    Combine,
+    Copy,
+    Exchange,
+    Fill,
+    Primitive,
+    Region,
+    Space,
+)
+from hetccl.topology.cluster import Island
+from hetccl.vendors.base import Direction, Transfer, VendorComm
+
+
+class Enqueuer:
+    """Puts one operation on a lane."""
+
+    def __init__(
+        self,
+        device: Device,
+        island: Island,
+        comms: Mapping[tuple[int, ...], VendorComm],
+        lane: Lane,
+        input: int,
+        output: int,
+    ) -> None:
+        self._device, self._island, self._comms, self._lane = device, island, comms, lane
+        self._bases = (input, output, device.scratch, lane.staging)
+
+    def enqueue(self, steps: Iterable[Action | Gate | Mark], base: int) -> None:
+        runtime, lane, stream, at = self._device.runtime, self._lane, self._lane.stream, self._at
+        for step in steps:
+            match step:
+                case Call():
+                    self._call(step, stream)
+                case Gate(value):
+                    runtime.wait_flag(lane.host_flag, base + value, stream)
+                case Mark(value):
+                    runtime.write_flag(lane.device_flag, base + value, stream)
+                case Copy(dst, src):
+                    runtime.copy(at(dst), at(src), src.nbytes, _direction(dst, src), stream)
+                case Combine():
+                    self._combine(step, stream)
+                case Fill(dst, how):
+                    self._device.elementwise.fill(at(dst), dst.nbytes, identity(how), stream)
+                case Exchange(sends, recvs) if sends or recvs:
+                    comm = self._comms[self._island.ranks]
+                    comm.exchange(self._transfers(sends), self._transfers(recvs), stream)
+
+    def _at(self, region: Region) -> int:
+        return self._bases[region.space] + region.offset
+
+    def _transfers(self, regions: Iterable[tuple[int, Region]]) -> list[Transfer]:
+        ranks = self._island.ranks
+        return [Transfer(ranks.index(peer), self._at(r), r.nbytes) for peer, r in regions]
+
+    def _call(self, call: Call, stream: int) -> None:
+        members = self._island.border if call.on_border else self._island.ranks
+        comm, how = self._comms[members], call.how
+        # Libraries want a valid address even for the side that a rank has no part in.
+        dst, src = call.dst if call.dst.nbytes else call.src, call.src
+        root = 0 if call.root is None else members.index(call.root)
+        if call.primitive is Primitive.BROADCAST:
+            comm.broadcast(self._at(dst), dst.nbytes, root, stream)
+        elif how is None:
+            comm.all_gather(self._at(dst), self._at(src), src.nbytes, stream)
+        elif call.primitive is Primitive.REDUCE:
+            comm.reduce(self._at(dst), self._at(src), src.nbytes, how, root, stream)
+        elif call.primitive is Primitive.REDUCE_SCATTER:
+            comm.reduce_scatter(self._at(dst), self._at(src), dst.nbytes, how, stream)
+        else:
+            comm.all_reduce(self._at(dst), self._at(src), src.nbytes, how, stream)
+
+    def _combine(self, step: Combine, stream: int) -> None:
+        elementwise, dst, nbytes = self._device.elementwise, self._at(step.dst), step.dst.nbytes
+        total = self._at(step.sources[0])
+        for source in step.sources[1:]:
+            elementwise.combine(dst, total, self._at(source), nbytes, step.how, stream)
+            total = dst
+        if step.divisor != 1:
+            elementwise.divide(dst, total, nbytes, step.how.dtype, step.divisor, stream)
+
+
+def _direction(dst: Region, src: Region) -> Direction:
+    if dst.space is Space.STAGING:
+        return Direction.TO_HOST
+    return Direction.TO_DEVICE if src.space is Space.STAGING else Direction.ON_DEVICE
+
+
+def identity(how: Reduction) -> bytes:
+    """The element that changes no other. For a sum of floats it is -0, since 0 + -0 is 0."""
+    dtype, op = how
+    if dtype == dt.BFLOAT16:
+        return identity(Reduction(dt.FLOAT32, op))[2:]
+    if dtype in dt.FLOATS:
+        least, most = -np.inf, np.inf
+    else:
+        least, most = np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
+    value = {Op.SUM: -0.0, Op.PROD: 1, Op.MIN: most, Op.MAX: least}[op]
+    return np.array(value, dtype.name).tobytes()

@@ -1,0 +1,223 @@
+"""One fixed view of a group: plans its collectives, starts them, and fails as a whole."""
+
+import contextlib
+import functools
+import logging
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from hetccl import membership
+from hetccl.arrays import Array
+from hetccl.border.switchboard import Unreachable
+from hetccl.device import Lease
+from hetccl.engine._native import Cause, Operation
+from hetccl.engine.errors import HetcclError, UsageError, VendorError
+from hetccl.engine.failures import explain
+from hetccl.engine.program import BoardPlan, Compiled, compile_for_device, compile_for_host
+from hetccl.enqueue import Enqueuer
+from hetccl.membership import Card
+from hetccl.node import Node
+from hetccl.topology.cluster import Cluster
+from hetccl.topology.collective import Collective, Kind
+from hetccl.topology.planner import plan
+from hetccl.vendors import cpu
+from hetccl.vendors.base import VendorComm
+from hetccl.work import Work
+
+_log = logging.getLogger("hetccl")
+_PLANS_KEPT = 512
+_UNWAITED_SECONDS = 1.0  # That closing gives to collectives which nobody has waited for.
+
+
+class Group:
+    def __init__(
+        self,
+        node: Node,
+        cards: Sequence[Card],
+        cluster: Cluster,
+        rank: int,
+        board: tuple[int, int],
+        timeout: float,
+    ) -> None:
+        self.rank, self.cluster, self.timeout, self.device = rank, cluster, timeout, node.device
+        self.island = cluster.island_of[rank]
+        self.comms: dict[tuple[int, ...], VendorComm] = {}
+        """The vendor's communicators, by their members."""
+        board_fd, self.slot_bytes = board
+        self._node, self.cards = node, cards
+        self._native = node.engine.open(
+            id=cards[0].nonce,
+            epoch=0,
+            rank=rank,
+            nodes=[card.contact.node for card in cards],
+            island=self.island.ranks,
+            board_fd=board_fd,
+            slot_bytes=self.slot_bytes,
+            timeout=timeout,
+            **membership.tree_of(rank, cluster.size)._asdict(),
+        )
+        self._compiled = functools.lru_cache(_PLANS_KEPT)(self._compile)
+        self._linked: set[int] = set()
+        self._pending: deque[Work] = deque()
+        self._pruning = threading.Lock()
+        self._unusable = ""
+        self._aborted = False
+        node.groups.append(self)
+
+    def start(
+        self, call: Collective, src: Array | None, dst: Array | None, blocks: bool, tag: int = 0
+    ) -> Work:
+        """With `blocks`, the caller promises to wait at once."""
+        if self._unusable:
+            raise UsageError(self._unusable)
+        compiled = self._compiled(call)
+        arrays = [array for array in (src, dst) if array]
+        input, output = src.address if src else 0, dst.address if dst else 0
+        envelope = None if call.receiver is None else (call.root or 0, call.receiver, tag)
+
+        if self.device is None:
+            operation = self._native.submit(compiled.program, input, output, envelope, None, blocks)
+            work = Work(self, operation, arrays, None)
+            if blocks:
+                return work
+        else:
+            self.check()
+            lane, route = self.device.collectives, (self, envelope)
+            if envelope:
+                lane = self.device.transfer_lane(self.rank == call.root, route)
+
+            def submit(lease: Lease) -> Operation:
+                return self._native.submit(compiled.program, 0, 0, envelope, lease, False)
+
+            enqueuer = Enqueuer(self.device, self.island, self.comms, lane, input, output)
+            enqueue = functools.partial(enqueuer.enqueue, compiled.stream)
+            streams = {array.stream() for array in arrays if array.stream}
+            operation, ticket = self.device.launch(
+                self, lane, compiled.span, submit, enqueue, streams, route, arrays
+            )
+            work = Work(self, operation, arrays, ticket)
+        self._prune()
+        self._pending.append(work)  # Holds the arrays, should the caller drop the work.
+        return work
+
+    def _compile(self, call: Collective) -> Compiled:
+        schedule = plan(self.cluster, call, self.rank)
+        _log.debug("rank %d plans %s:\n%s", self.rank, call.signature, schedule)
+        if call.kind is not Kind.SEND_RECV:
+            self.link(peer for peer in schedule.peers() if peer > self.rank)
+        elif self.rank == call.root:
+            self.link(schedule.peers())
+        if self.device is not None:
+            return compile_for_device(schedule, call.signature)
+        ranks = self.island.ranks
+        lower = functools.partial(cpu.lower, ranks=ranks, rank=self.rank)
+        board = BoardPlan(lower, len(ranks), len(ranks) == self.cluster.size > 1)
+        return compile_for_host(schedule, call.signature, board)
+
+    def link(self, peers: Iterable[int]) -> None:
+        """Dial these ranks. If that fails, so does the group."""
+        wanted = {peer: self.cards[peer].contact for peer in peers if peer not in self._linked}
+        try:
+            self._node.switchboard.connect(wanted, self.checker("connecting", wanted))
+        except Unreachable as error:
+            hint = "if it is alive, set HETCCL_SOCKET_IFNAME to a network that the hosts share"
+            self.fail(Cause.died, f"cannot connect ({error}); {hint}", [error.rank])
+            raise self.error() from error
+        self._linked.update(wanted)
+
+    def checker(self, doing: str, awaited: Iterable[int] = ()) -> Callable[[], None]:
+        """A check that also fails the group once the timeout has passed from now."""
+        deadline = time.monotonic() + self.timeout
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                self.fail(Cause.deadline, doing, list(awaited))
+            self.check()
+
+        return check
+
+    def check(self) -> None:
+        if self._native.failure():
+            raise self.error()
+
+    def error(self) -> HetcclError:
+        failure = self._native.failure()
+        assert failure is not None
+        return explain(failure)
+
+    def fail(self, cause: Cause, detail: str, suspects: Sequence[int] = ()) -> None:
+        self._native.fail(cause, suspects, detail)
+
+    def give_up(self, error: BaseException) -> None:
+        if isinstance(error, VendorError):
+            self.fail(Cause.vendor, str(error))
+        else:
+            self.fail(Cause.aborted, f"{type(error).__name__} {error}".strip())
+
+    def library_is_sound(self) -> bool:
+        """Fails the group if it is not. A communicator that was aborted since says nothing."""
+        try:
+            for comm in [*self.comms.values()]:
+                comm.check()
+        except VendorError as error:
+            if not self._aborted:
+                self.give_up(error)
+                return False
+        return True
+
+    def tend(self) -> None:
+        if self._aborted or (not self._native.failure() and self.library_is_sound()):
+            return
+        # The engine releases the stream's gates. Only the vendor can end its own kernels.
+        self._aborted = True
+        try:
+            if self.device is not None:
+                self.device.discard(self)
+            for comm in [*self.comms.values()]:
+                comm.close()
+        except VendorError as error:
+            _log.warning("could not abort the vendor's library: %s", error)
+
+    def _idle(self) -> bool:
+        return all(work.done() for work in self._pending.copy())
+
+    def abort(self, reason: str) -> None:
+        if not self._unusable:
+            self.fail(Cause.aborted, reason)
+            self.tend()
+
+    def close(self) -> None:
+        """Finishes what the caller has waited for on a stream, since peers count on it."""
+        if self._unusable:
+            return
+        self._unusable = "the group is closed; create a new one"
+        deadline = time.monotonic() + _UNWAITED_SECONDS
+        with contextlib.suppress(HetcclError):
+            for work in self._pending.copy():
+                if work._promised:
+                    work.synchronize()
+        while not self._idle() and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        self._native.close()
+        self.tend()
+        self._compiled.cache_clear()
+        self._pending.clear()
+        self._node.groups.remove(self)
+
+    def close_at_exit(self) -> None:
+        if hasattr(sys, "last_value") and not self._idle():
+            self.abort("it is exiting with an exception")
+        self.close()
+
+    def disown(self) -> None:
+        self._unusable = "the group belongs to the process that this one was forked from"
+
+    def _prune(self) -> None:
+        with self._pruning:
+            # One that is still running goes to the back, so that it cannot hold on to the rest.
+            for _ in range(min(2, len(self._pending))):
+                if not (work := self._pending.popleft()).done():
+                    self._pending.append(work)

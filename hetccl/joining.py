@@ -1,0 +1,115 @@
+"""Creates a group: ranks swap cards, share memory, link up, and open the vendor's communicators."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from hetccl import membership
+from hetccl.border.communicators import memberships
+from hetccl.border.switchboard import Unreachable
+from hetccl.engine._native import board_bytes
+from hetccl.engine.errors import DeadlineError, HetcclError, PeerLostError
+from hetccl.group import Group
+from hetccl.membership import Card
+from hetccl.node import Node, this_node
+from hetccl.rendezvous import Rendezvous, Store
+from hetccl.topology.collective import Collective, Kind
+
+_EXCUSE_SECONDS = 3.0  # That a rank which cannot start spends on telling the others.
+
+
+def join(store: Store, prefix: str, rank: int, size: int, timeout: float) -> Group:
+    """Returns once every rank has joined. The store is not used afterwards."""
+
+    @contextlib.contextmanager
+    def excusing(topic: str) -> Iterator[None]:
+        try:
+            yield
+        except HetcclError as error:
+            with contextlib.suppress(HetcclError):
+                brief = Rendezvous(store, prefix, rank, size, min(timeout, _EXCUSE_SECONDS))
+                brief.gather(topic, membership.publish(error))
+            raise
+
+    with excusing("cards"):
+        node = this_node()
+        card = node.new_card()
+    meeting = Rendezvous(store, prefix, rank, size, timeout)
+    with _offering_memory(node, card), contextlib.ExitStack() as on_error:
+        cards = membership.read_cards(meeting.gather("cards", membership.publish(card)))
+        with excusing("ready"):
+            group = _open(node, cards, rank, timeout)
+            on_error.callback(group.close)
+            teams = (
+                memberships(group.island.ranks, group.island.border, rank) if node.device else []
+            )
+            ids = {str(team): _unique_id(node) for team in teams if team[0] == rank}
+        # After this, every rank's engine knows the group, and so keeps the frames that come for it.
+        ready = membership.read(meeting.gather("ready", membership.publish(ids)))
+        try:
+            group.link(peer for peer in membership.neighbours(group.cluster, rank) if peer > rank)
+            for team in teams:
+                _connect_library(group, team, bytes.fromhex(ready[team[0]][str(team)]))
+            group.start(Collective(Kind.BARRIER), None, None, blocks=True).synchronize()
+        except BaseException as error:
+            group.give_up(error)
+            raise
+        meeting.tidy()
+        on_error.pop_all()
+    return group
+
+
+@contextlib.contextmanager
+def _offering_memory(node: Node, card: Card) -> Iterator[None]:
+    """Any rank may turn out to be the first of a `cpu` island, whose board the others ask for.
+
+    It has no name in /dev/shm, so it is not limited by that, and goes with its last user.
+    """
+    offers = node.switchboard.offers
+    offers[card.nonce] = os.memfd_create("hetccl-board")
+    try:
+        yield
+    finally:
+        os.close(offers.pop(card.nonce))
+
+
+def _open(node: Node, cards: Sequence[Card], rank: int, timeout: float) -> Group:
+    cluster = membership.form_cluster(cards)
+    mates = cluster.island_of[rank].ranks
+    if node.device or len(mates) == 1:
+        return Group(node, cards, cluster, rank, (-1, 0), timeout)
+    first, deadline = cards[mates[0]], time.monotonic() + timeout
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise DeadlineError(f"timed out waiting for rank {mates[0]} to share its memory")
+
+    try:
+        fd = node.switchboard.fetch(mates[0], first.contact, first.nonce, check)
+    except Unreachable as error:
+        raise PeerLostError(f"cannot share memory with rank {error.rank}: {error}") from error
+    try:
+        # A slot has a lane of at least a cache line for each member.
+        slot_bytes = max(min(cards[mate].slot_bytes for mate in mates), 64 * len(mates))
+        os.ftruncate(fd, board_bytes(len(mates), slot_bytes))
+        return Group(node, cards, cluster, rank, (fd, slot_bytes), timeout)
+    finally:
+        os.close(fd)
+
+
+def _unique_id(node: Node) -> str:
+    assert node.device is not None
+    node.device.runtime.use_device(node.device.index)
+    return node.device.library.unique_id().hex()
+
+
+def _connect_library(group: Group, team: tuple[int, ...], unique_id: bytes) -> None:
+    assert group.device is not None
+    group.device.runtime.use_device(group.device.index)
+    # Once it is open, each operation's own deadline bounds the communicator's waits.
+    check = group.checker(f"starting {group.device.library.version()}")
+    comm = group.device.library.connect(
+        unique_id, len(team), team.index(group.rank), lambda: check()
+    )
+    group.comms[team], check = comm, group.check

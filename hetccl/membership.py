@@ -1,0 +1,90 @@
+"""From the cards that ranks publish to the facts that they all plan by."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hetccl.border.communicators import choose_border
+from hetccl.border.handshake import PROTOCOL
+from hetccl.border.switchboard import Contact, parse_contact
+from hetccl.engine.errors import MismatchError, PeerLostError
+from hetccl.topology.cluster import Cluster, Island
+from hetccl.vendors import CAPABILITIES
+
+_CHILDREN = 8
+
+
+class Card(NamedTuple):
+    nonce: int
+    """Fresh for each group. Rank 0's names the group; an island's first rank's, its board."""
+    vendor: str
+    emulated: bool
+    island: str
+    """Equal for the ranks of this vendor that its library can join."""
+    host: str
+    slot_bytes: int
+    """The largest slots on a board that this rank's pool has room for."""
+    contact: Contact
+
+
+def publish(value: object) -> dict[str, Any]:
+    """A rank that cannot take part says why, so that the others need not wait for it."""
+    entry = {"error": str(value)} if isinstance(value, Exception) else {"value": value}
+    return {"protocol": PROTOCOL, **entry}
+
+
+def read(published: Sequence[dict[str, Any]]) -> list[Any]:
+    for rank, entry in enumerate(published):
+        if entry["protocol"] != PROTOCOL:
+            raise MismatchError(
+                f"rank {rank} speaks hetccl protocol {entry['protocol']}, and this rank {PROTOCOL}; "
+                "install the same hetccl on every host"
+            )
+        if "error" in entry:
+            raise PeerLostError(f"rank {rank} could not start: {entry['error']}")
+    return [entry["value"] for entry in published]
+
+
+def read_cards(published: Sequence[dict[str, Any]]) -> list[Card]:
+    cards = (Card(*fields) for fields in read(published))
+    return [card._replace(contact=parse_contact(card.contact)) for card in cards]
+
+
+def form_cluster(cards: Sequence[Card]) -> Cluster:
+    members: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank, card in enumerate(cards):
+        members[card.vendor, card.island].append(rank)
+    islands = []
+    for (vendor, _), ranks in members.items():
+        hosts = {rank: cards[rank].host for rank in ranks}
+        border = choose_border(hosts, {rank: cards[rank].contact.endpoints for rank in ranks})
+        # With no other island to face, every rank shares in whatever the library leaves to do.
+        holders = border.ranks if len(members) > 1 else tuple(ranks)
+        islands.append(Island(vendor, CAPABILITIES[vendor], tuple(ranks), holders, border.rate))
+    return Cluster(tuple(islands))
+
+
+class Tree(NamedTuple):
+    """A rank's place in the tree that votes travel on. Ranks 0 and 1 are each other's parent."""
+
+    parent: int | None
+    is_root: bool
+    children: list[int]
+
+
+def tree_of(rank: int, size: int) -> Tree:
+    parent = 1 - rank if rank < 2 else (rank - 2) // _CHILDREN
+    first = 2 + rank * _CHILDREN
+    children = list(range(first, min(size, first + _CHILDREN)))
+    return Tree(parent if size > 1 else None, rank < 2, children)
+
+
+def neighbours(cluster: Cluster, rank: int) -> set[int]:
+    """The ranks that are linked from the start: in the tree, and in a ring round the island.
+
+    So some rank that would miss it sees any rank die, and the news reaches all.
+    """
+    tree, ring = tree_of(rank, cluster.size), cluster.island_of[rank].ranks
+    place = ring.index(rank)
+    near = {tree.parent, *tree.children, ring[place - 1], ring[(place + 1) % len(ring)]}
+    return {peer for peer in near if peer is not None and peer != rank}

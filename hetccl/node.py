@@ -1,0 +1,104 @@
+"""What all the groups of a process share: the engine, its links, and the device."""
+
+import atexit
+import json
+import logging
+import os
+import secrets
+import threading
+from typing import Protocol
+
+from hetccl.border import nics
+from hetccl.border.switchboard import Switchboard
+from hetccl.device import Device
+from hetccl.engine import pool
+from hetccl.engine._native import Engine
+from hetccl.engine.errors import UsageError
+from hetccl.membership import Card
+from hetccl.settings import Settings
+from hetccl.vendors import VENDORS
+
+_log = logging.getLogger("hetccl")
+
+
+class OpenGroup(Protocol):
+    slot_bytes: int
+
+    def close_at_exit(self) -> None: ...
+    def disown(self) -> None: ...
+
+
+class Node:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        found = nics.discover()
+        if settings.nic_gbps:
+            found = [nic._replace(gbps=settings.nic_gbps) for nic in found]
+        loopback = next((nic for nic in found if nic.is_loopback), None)
+        if loopback is None:
+            raise UsageError("the loopback interface is down; run `ip link set lo up`")
+        chosen = nics.select(found, settings.interfaces)
+        vendor = VENDORS.get(settings.vendor)
+        self.device = vendor and Device(vendor, settings.emulate)
+        if settings.emulate:
+            _log.warning("%s is emulated on the host, since HETCCL_EMULATE is set", settings.vendor)
+        node = secrets.randbits(63)
+        self.engine = Engine.start(node, pool.HOST_ARENA)
+        self.switchboard = Switchboard(self.engine, node, chosen, loopback, settings.token)
+        self.groups: list[OpenGroup] = []
+
+    def new_card(self) -> Card:
+        settings, contact = self.settings, self.switchboard.contact
+        if self.device is None:
+            reach = [settings.host, contact.network]
+        else:
+            reach = [self.device.library.version(), nics.machine_id() if settings.emulate else ""]
+        island = json.dumps([settings.island, *reach])
+        slot_bytes = 0 if self.device else self._free_slot_bytes()
+        nonce = secrets.randbits(63)
+        return Card(
+            nonce, settings.vendor, settings.emulate, island, settings.host, slot_bytes, contact
+        )
+
+    def _free_slot_bytes(self) -> int:
+        for most, nbytes in pool.BOARD_SLOTS:
+            if sum(group.slot_bytes == nbytes for group in self.groups) < most:
+                return nbytes
+        limit = sum(most for most, _ in pool.BOARD_SLOTS)
+        raise UsageError(f"a cpu rank can be in {limit} groups at once; close some first")
+
+
+_nodes: dict[Settings, Node] = {}
+_lock = threading.Lock()
+
+
+def this_node() -> Node:
+    settings = Settings.from_env()
+    with _lock:
+        if settings not in _nodes:
+            _nodes[settings] = Node(settings)
+        return _nodes[settings]
+
+
+@atexit.register
+def _shut_down() -> None:
+    for node in _nodes.values():
+        for group in reversed(node.groups.copy()):
+            group.close_at_exit()
+        node.engine.stop()
+
+
+def _disown() -> None:
+    global _lock
+    for node in _nodes.values():
+        node.switchboard.disown()
+        for group in node.groups:
+            group.disown()
+    _inherited.extend(_nodes.values())
+    _nodes.clear()
+    _lock = threading.Lock()
+
+
+# A child never frees these: closing the event loop would take sockets out of its parent's epoll.
+_inherited: list[Node] = []
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,94 @@
+"""Lets the ranks of a new group tell each other things, through a store that may hold stale keys.
+
+Rank 0 publishes a call under a fresh name, collects an answer from each rank, and publishes them
+all. A rank accepts only a list that holds its own fresh answer, so nothing that an earlier job left
+in the store is ever taken for this one's. Values travel as JSON.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from hetccl.engine.errors import DeadlineError, PeerLostError
+from hetccl.engine.failures import name_ranks
+
+
+class Store(Protocol):
+    """The part of `torch.distributed.Store` that hetccl uses."""
+
+    def set(self, key: str, value: str, /) -> None: ...
+    def get(self, key: str, /) -> bytes: ...
+    def check(self, keys: list[str], /) -> bool: ...
+    def delete_key(self, key: str, /) -> bool: ...
+
+
+class Rendezvous:
+    def __init__(self, store: Store, prefix: str, rank: int, size: int, timeout: float) -> None:
+        self._store, self._prefix, self._rank, self._size = store, prefix, rank, size
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self._missing = [0]
+        self._published: list[str] = []
+
+    def gather(self, topic: str, value: object) -> list[Any]:
+        """Every rank's value, by rank."""
+        key, answer = f"{self._prefix}/{topic}", json.dumps([secrets.token_hex(8), value])
+        try:
+            answers = self._follow(key, answer) if self._rank else self._lead(key, answer)
+        except DeadlineError:
+            raise
+        except RuntimeError as error:  # How torch's stores report a lost connection.
+            raise PeerLostError(
+                f"the store went away while waiting for {name_ranks(self._missing)} to create the "
+                f"group: {str(error).splitlines()[0]}"
+            ) from error
+        return [json.loads(answer)[1] for answer in answers]
+
+    def tidy(self) -> None:
+        """Once every rank is known to have finished. A deleted key would block its readers."""
+        for key in self._published:
+            self._store.set(key, "{}")
+
+    def _lead(self, key: str, own: str) -> list[str]:
+        call, answers = secrets.token_hex(8), {0: own}
+        self._published.append(key)
+        self._missing = []
+        for _ in self._polls():
+            for rank in self._missing:
+                if self._store.check([slot := f"{key}/{call}/{rank}"]):
+                    answers[rank] = self._store.get(slot).decode()
+                    self._store.delete_key(slot)
+            missing = [rank for rank in range(self._size) if rank not in answers]
+            if not missing:
+                break
+            if missing != self._missing:
+                self._missing = missing
+                self._store.set(key, json.dumps({"call": call, "missing": missing}))
+        ordered = [answers[rank] for rank in range(self._size)]
+        self._store.set(key, json.dumps({"answers": ordered}))
+        return ordered
+
+    def _follow(self, key: str, own: str) -> list[str]:
+        answered = None
+        for _ in self._polls():
+            status = json.loads(self._store.get(key)) if self._store.check([key]) else {}
+            answers: list[str] = status.get("answers", [])
+            if own in answers:
+                break
+            if status.get("call", answered) != answered:
+                answered = status["call"]
+                self._store.set(f"{key}/{answered}/{self._rank}", own)
+            missing = status.get("missing", [self._rank])
+            self._missing = [0] if self._rank in missing else missing
+        return answers
+
+    def _polls(self) -> Iterator[None]:
+        start = time.monotonic()
+        while (now := time.monotonic()) < self._deadline:
+            yield
+            time.sleep(min(0.1, max(2e-4, (now - start) / 8)))
+        raise DeadlineError(
+            f"{name_ranks(self._missing)} did not create the group within {self._timeout:g} s; "
+            "every member must create it, and create its groups in the same order"
+        )

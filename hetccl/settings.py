@@ -1,0 +1,100 @@
+"""Every setting that hetccl reads from the environment, but for the paths of vendors' libraries."""
+
+import logging
+import math
+import os
+import socket
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from hetccl.engine.errors import UsageError
+from hetccl.vendors import CAPABILITIES, VENDORS
+
+DEFAULT_TIMEOUT = 600.0
+_LEVELS = ("error", "warn", "warning", "info", "debug")
+
+
+@dataclass(frozen=True)
+class Settings:
+    vendor: str
+    """HETCCL_VENDOR. By default the first vendor that has a device here, or else `cpu`."""
+    emulate: bool
+    """HETCCL_EMULATE. Use the vendor's emulated libraries."""
+    host: str
+    """HETCCL_HOSTID. By default the host's name."""
+    island: str
+    """HETCCL_ISLAND. Ranks of one vendor that differ in this are in different islands."""
+    interfaces: str
+    """HETCCL_SOCKET_IFNAME, or else NCCL_SOCKET_IFNAME."""
+    nic_gbps: float | None
+    """HETCCL_NIC_GBPS. Each NIC's speed, where its driver reports none or the wrong one."""
+    token: str = field(repr=False)
+    """HETCCL_TOKEN. A secret that peers must prove, besides having read the store."""
+
+    @classmethod
+    def from_env(cls) -> "Settings":
+        if _choice("HETCCL_TRANSPORT", ("auto", "tcp", "rdma")) == "rdma":
+            raise UsageError(
+                "this release has no RDMA transport; set HETCCL_TRANSPORT to auto or tcp"
+            )
+        if level := _choice("HETCCL_DEBUG", _LEVELS):
+            _log_to_stderr(level)
+        emulate, vendor = flag("HETCCL_EMULATE"), named_vendor()
+        if emulate and not vendor:
+            raise UsageError(f"HETCCL_EMULATE needs HETCCL_VENDOR, one of {', '.join(VENDORS)}")
+        return cls(
+            vendor=vendor or next((n for n, v in VENDORS.items() if v.device_count()), "cpu"),
+            emulate=emulate and vendor != "cpu",
+            host=_text("HETCCL_HOSTID") or socket.gethostname(),
+            island=_text("HETCCL_ISLAND"),
+            interfaces=_text("HETCCL_SOCKET_IFNAME") or _text("NCCL_SOCKET_IFNAME"),
+            nic_gbps=_positive("HETCCL_NIC_GBPS"),
+            token=_text("HETCCL_TOKEN"),
+        )
+
+
+def named_vendor() -> str:
+    return _choice("HETCCL_VENDOR", CAPABILITIES)
+
+
+def flag(name: str) -> bool:
+    return _choice(name, ("0", "1", "false", "true")) in ("1", "true")
+
+
+def integer(*names: str) -> int | None:
+    """The first of these variables that is set."""
+    for name in names:
+        if text := _text(name):
+            if not text.isdecimal():
+                raise UsageError(f"{name} is {text!r}; set it to a whole number")
+            return int(text)
+    return None
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _choice(name: str, choices: Collection[str]) -> str:
+    if (value := _text(name).lower()) and value not in choices:
+        raise UsageError(f"{name} is {_text(name)!r}; set it to one of {', '.join(choices)}")
+    return value
+
+
+def _positive(name: str) -> float | None:
+    if not (text := _text(name)):
+        return None
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise UsageError(f"{name} is {text!r}; set it to a number above 0")
+
+
+def _log_to_stderr(level: str) -> None:
+    log = logging.getLogger("hetccl")
+    log.setLevel(level.upper())
+    if not log.handlers:
+        log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("hetccl[%(process)d] %(levelname)s %(message)s"))

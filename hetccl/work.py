@@ -1,0 +1,82 @@
+"""A collective that has been started."""
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from hetccl.arrays import Array
+from hetccl.device import Ticket, drain
+from hetccl.engine._native import Cause, Operation
+from hetccl.engine.errors import HetcclError
+
+if TYPE_CHECKING:
+    from hetccl.group import Group
+
+_SLICE = 0.1  # Python handles signals between slices of a native wait.
+_DRAIN_SECONDS = 2.0
+
+
+class Work:
+    """Leave its arrays alone until `wait` has returned."""
+
+    __slots__ = ("_arrays", "_group", "_operation", "_promised", "_ticket", "_unwritten")
+
+    def __init__(
+        self, group: "Group", operation: Operation, arrays: list[Array], ticket: Ticket | None
+    ) -> None:
+        self._group, self._operation, self._arrays, self._ticket = group, operation, arrays, ticket
+        self._promised = False
+        self._unwritten = [array.write_back for array in arrays if array.write_back]
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Make the result safe to use.
+
+        For host arrays this blocks. For device arrays it only orders the current stream after the
+        collective, and a failure is raised by a later call or by `synchronize`.
+        """
+        if self._ticket is None or not self._arrays or any(a.on_host for a in self._arrays):
+            return self.synchronize(timeout)
+        if self._operation.failed:
+            raise self._failure()
+        self._promised = True
+        if not self._ticket.done:
+            assert self._group.device is not None
+            for stream in {array.stream() for array in self._arrays if array.stream}:
+                self._group.device.runtime.wait_event(self._ticket.event, stream)
+        self._write_back()
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the collective is over, and raise if it failed.
+
+        If `timeout` seconds pass first, or the wait is interrupted, the group fails.
+        """
+        operation = self._operation
+        try:
+            if timeout is not None or not operation.wait(_SLICE):
+                self._block(math.inf if timeout is None else timeout)
+        except BaseException as error:
+            self._group.give_up(error)
+            raise
+        if operation.failed or (self._ticket and not self._group.library_is_sound()):
+            raise self._failure()
+        self._write_back()
+
+    def done(self) -> bool:
+        """Whether it is over, well or badly. `wait` then returns or raises at once."""
+        return self._operation.ended
+
+    def _block(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._operation.wait(min(_SLICE, max(0, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                self._group.fail(Cause.deadline, f"after waiting {seconds:g} s for a collective")
+
+    def _write_back(self) -> None:
+        while self._unwritten:
+            self._unwritten.pop()()
+
+    def _failure(self) -> HetcclError:
+        self._group.tend()
+        if self._ticket:
+            drain(self._ticket, _DRAIN_SECONDS)  # So that the caller can use the arrays again.
+        return self._group.error()
