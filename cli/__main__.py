@@ -1,0 +1,5 @@
+"""For `torchrun -m hetccl.cli bench`."""
+
+from hetccl.cli.main import main
+
+main()

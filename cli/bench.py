@@ -1,0 +1,96 @@
+"""`hetccl bench`."""
+
+import os
+from functools import partial
+from typing import Annotated
+
+import psutil
+from typer import Option
+
+from hetccl import launchers, settings
+from hetccl.cli import processes, roster, sweep
+from hetccl.engine.errors import HetcclError, UsageError
+
+_VENDORS_HELP = "Such as nvidia,amd or nvidia:3,amd:1,ascend:2,cpu:2. By default, those present."
+_EMULATE_HELP = "Always or never emulate. By default, only a vendor that is absent is emulated."
+_COLLECTIVE_HELP = f"Some of {', '.join(sweep.COLLECTIVES)}, or all."
+
+
+def bench(
+    vendors: Annotated[str | None, Option(help=_VENDORS_HELP)] = None,
+    collective: Annotated[str, Option(help=_COLLECTIVE_HELP)] = "all_reduce",
+    first: Annotated[
+        str | None, Option("-b", "--minbytes", help="First size. [default: 8]")
+    ] = None,
+    last: Annotated[
+        str | None, Option("-e", "--maxbytes", help="Last size. [default: 32M]")
+    ] = None,
+    factor: Annotated[
+        int | None, Option("-f", "--stepfactor", min=1, help="Multiplies the size. [default: 4]")
+    ] = None,
+    step: Annotated[
+        str | None, Option("-i", "--stepbytes", help="Adds to the size instead.")
+    ] = None,
+    iterations: Annotated[int, Option("-n", "--iters", min=1, help="Timed calls.")] = 20,
+    warmups: Annotated[int, Option("-w", "--warmup_iters", min=0, help="Calls before those.")] = 5,
+    datatype: Annotated[str, Option("-d", "--datatype", help="An NCCL type, or all.")] = "float",
+    op: Annotated[str, Option("-o", "--op", help="sum, prod, max, min, avg, or all.")] = "sum",
+    root: Annotated[str, Option("-r", "--root", help="A rank, or all.")] = "0",
+    checks: Annotated[int, Option("-c", "--check", min=0, help="Checked calls.")] = 1,
+    devices: Annotated[int, Option("-g", "--ngpus", help="Devices a process, which is 1.")] = 1,
+    timeout: Annotated[int, Option("-T", "--timeout", min=1, help="Seconds a call.")] = 300,
+    compare: Annotated[str | None, Option(help="A peer to time in the same run: gloo.")] = None,
+    emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=_EMULATE_HELP)] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Time and check collectives, with the flags and output of nccl-tests.
+
+    Starts the ranks on this machine. Under torchrun or srun, it joins the job as one rank.
+    """
+    if devices != 1:
+        raise UsageError("a process has one device; drop -g, and set the ranks with --vendors")
+    if compare not in (None, "gloo"):
+        raise UsageError(f"--compare has no {compare!r}; use gloo")
+    requests = None if vendors is None else roster.parse_vendors(vendors)
+    plan = sweep.Sweep(
+        collectives=sweep.parse_collectives(collective),
+        types=sweep.parse_types(datatype),
+        ops=sweep.parse_ops(op),
+        root=sweep.parse_root(root),
+        sizes=sweep.parse_sizes(first, last, factor, step),
+        iterations=iterations,
+        warmups=warmups,
+        checks=checks,
+        peer=compare,
+        timeout=timeout,
+    )
+    if emulate is None and settings.flag("HETCCL_EMULATE"):
+        emulate = True
+    if place := launchers.place():
+        plan.require_ranks(place[1])
+        os.environ.update(roster.rank_in_job(requests, *place, emulate))
+        from hetccl.cli.measure import run_rank
+
+        wrong = run_rank(plan, as_json, *launchers.connect(timeout))
+    else:
+        wrong = _run_here(plan, requests, emulate, as_json)
+    if wrong:
+        raise HetcclError(f"{wrong} elements were wrong")
+
+
+def _run_here(
+    plan: sweep.Sweep, requests: list[roster.Request] | None, emulate: bool | None, as_json: bool
+) -> int:
+    if not requests and (vendor := settings.named_vendor()):
+        requests = [roster.Request(vendor, None)]
+    # Asking a driver can start its runtime, which does not survive the fork into ranks.
+    (devices,) = processes.in_children([roster.count_devices])
+    ranks = roster.local_ranks(requests, devices, emulate)
+    plan.require_ranks(len(ranks))
+    on_host = sum(r["HETCCL_VENDOR"] == "cpu" or r["HETCCL_EMULATE"] == "1" for r in ranks)
+    needed, free = 2 * plan.sizes[-1] * on_host, psutil.virtual_memory().available
+    if needed > free:
+        raise UsageError(f"the arrays need {needed >> 20} MiB, but {free >> 20} are free; lower -e")
+    from hetccl.cli.measure import run_rank
+
+    return processes.run_ranks(ranks, partial(run_rank, plan, as_json))[0]

@@ -1,0 +1,42 @@
+"""The `hetccl` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from hetccl.cli.bench import bench
+from hetccl.engine.errors import HetcclError, UsageError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(bench)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hetccl {version('hetccl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Collectives that let NVIDIA, AMD and Ascend devices train one model together."""
+
+
+def main() -> None:
+    try:
+        app()
+    except HetcclError as error:
+        print(f"hetccl: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
