@@ -27,7 +27,7 @@ class Nic(NamedTuple):
 
 
 def discover() -> list[Nic]:
-    """The interfaces that are up and have an address, by name."""
+    """The interfaces that are up and have an address, by name. Probes tell which have a carrier."""
     states, nics = psutil.net_if_stats(), []
     for name, entries in sorted(psutil.net_if_addrs().items()):
         addresses: dict[int, Address] = {}
@@ -37,7 +37,7 @@ def discover() -> list[Nic]:
                 address = ipaddress.ip_interface((entry.address.partition("%")[0], prefix))
                 if address.version == 4 or not address.ip.is_link_local:
                     addresses.setdefault(address.version, address)
-        if addresses and name in states and states[name].isup:
+        if addresses and name in states and "up" in states[name].flags.split(","):
             ordered = tuple(addresses[version] for version in sorted(addresses))
             nics.append(Nic(name, ordered, states[name].speed / 1000 or _UNKNOWN_GBPS))
     return nics

@@ -4,13 +4,15 @@ It has an event loop on a thread of its own. No collective's data ever passes th
 """
 
 import asyncio
-import concurrent.futures
+import contextlib
 import logging
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from hetccl.border import handshake
 from hetccl.border.handshake import Role
@@ -19,7 +21,6 @@ from hetccl.border.rails import Endpoint, Rail, find_rails, new_socket
 from hetccl.engine._native import Engine
 
 _log = logging.getLogger("hetccl")
-_Result = TypeVar("_Result")
 
 _HANDSHAKE_SECONDS = 60.0
 _MOST_STRANGERS = 256  # Connections that have yet to prove themselves. The oldest gives way.
@@ -37,12 +38,6 @@ class Contact(NamedTuple):
     endpoints: tuple[Endpoint, ...]
 
 
-class Unreachable(ConnectionError):
-    def __init__(self, rank: int, reason: OSError) -> None:
-        super().__init__(str(reason) or "no answer")
-        self.rank = rank
-
-
 class Switchboard:
     def __init__(self, engine: Engine, node: int, nics: list[Nic], loopback: Nic, token: str):
         self._engine, self._nics, self._token = engine, nics, token
@@ -57,50 +52,21 @@ class Switchboard:
         self.contact = Contact(node, secrets.token_hex(16), network_id(), local, endpoints)
         self._key = handshake.make_key(self.contact.secret, token)
         self._strangers: dict[asyncio.Task[None], None] = {}
+        self._dialling: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._loop = asyncio.SelectorEventLoop()
         for listener in self._listeners:
             listener.listen(socket.SOMAXCONN)
             self._loop.add_reader(listener, self._accept, listener)
         threading.Thread(target=self._loop.run_forever, name="hetccl-links", daemon=True).start()
 
-    def connect(self, peers: Mapping[int, Contact], check: Callable[[], None]) -> None:
-        """Dial those of these ranks that the engine has no link to. `check` may end the wait."""
+    def dial(self, peer: Contact, seconds: float, delay: float = 0) -> "Future[None]":
+        """Link to a peer in the background, unless there is a link. May end in `OSError`."""
+        return asyncio.run_coroutine_threadsafe(self._link(peer, seconds, delay), self._loop)
 
-        async def dial(rank: int) -> None:
-            try:
-                await self._dial(peers[rank])
-            except OSError as error:
-                raise Unreachable(rank, error) from error
-
-        async def dial_all() -> None:
-            await asyncio.gather(*map(dial, wanted))
-
-        if wanted := [
-            rank for rank, peer in peers.items() if not self._engine.connected(peer.node)
-        ]:
-            self._run(dial_all(), check)
-
-    def fetch(self, rank: int, peer: Contact, name: int, check: Callable[[], None]) -> int:
-        """A descriptor of the shared memory that a rank on this host offers."""
-
-        async def ask() -> int:
-            key = handshake.make_key(peer.secret, self._token)
-            with socket.socket(socket.AF_UNIX) as sock:
-                sock.setblocking(False)
-                await self._loop.sock_connect(sock, _door(peer.node))
-                transcript = await handshake.greet(sock, key, self.contact.node, peer.node)
-                await handshake.request(sock, key, transcript, Role.BOARD, name)
-                await handshake.read(sock, 1)  # The descriptor follows at once.
-                sock.settimeout(_HANDSHAKE_SECONDS)
-                fds = socket.recv_fds(sock, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
-            if not fds:
-                raise handshake.Refused("it no longer offers its shared memory")
-            return fds[0]
-
-        try:
-            return self._run(ask(), check)
-        except OSError as error:
-            raise Unreachable(rank, error) from error
+    def fetch(self, peer: Contact, name: int, seconds: float) -> "Future[int]":
+        """A descriptor of the shared memory that a process on this host offers."""
+        work = asyncio.wait_for(self._fetch(peer, name), seconds)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def disown(self) -> None:
         """In a forked child, which must not keep its parent's ports open."""
@@ -123,14 +89,25 @@ class Switchboard:
             endpoints.append(Endpoint(nic.name, ip, ports[0], ports[-1], nic.gbps))
         return endpoints
 
-    def _run(self, work: Coroutine[Any, Any, _Result], check: Callable[[], None]) -> _Result:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            while not concurrent.futures.wait([future], timeout=0.1).done:
-                check()
-            return future.result()
-        finally:
-            future.cancel()
+    async def _fetch(self, peer: Contact, name: int) -> int:
+        key = handshake.make_key(peer.secret, self._token)
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.setblocking(False)
+            await self._loop.sock_connect(sock, _door(peer.node))
+            transcript = await handshake.greet(sock, key, self.contact.node, peer.node)
+            await handshake.request(sock, key, transcript, Role.BOARD, name)
+            await handshake.read(sock, 1)  # The descriptor follows at once.
+            sock.settimeout(_HANDSHAKE_SECONDS)
+            fds = socket.recv_fds(sock, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
+        if not fds:
+            raise handshake.Refused("it no longer offers its shared memory")
+        return fds[0]
+
+    async def _link(self, peer: Contact, seconds: float, delay: float) -> None:
+        await asyncio.sleep(delay)
+        async with asyncio.timeout(seconds), self._dialling[peer.node]:
+            if not self._engine.connected(peer.node):
+                await self._dial(peer)
 
     async def _dial(self, peer: Contact) -> None:
         key = handshake.make_key(peer.secret, self._token)
@@ -164,7 +141,8 @@ class Switchboard:
             oldest.cancel()
         task = self._loop.create_task(self._answer(sock))
         self._strangers[task] = None
-        task.add_done_callback(lambda _: (sock.close(), self._strangers.pop(task, None)))
+        task.add_done_callback(lambda _: sock.close())
+        task.add_done_callback(lambda _: self._strangers.pop(task, None))
 
     async def _answer(self, sock: socket.socket) -> None:
         try:
@@ -186,10 +164,17 @@ class Switchboard:
             options[socket.TCP_KEEPIDLE] = options[socket.TCP_KEEPINTVL] = 1
             options[socket.TCP_USER_TIMEOUT] = _SILENCE_SECONDS * 1000
         else:
-            options[socket.TCP_NOTSENT_LOWAT] = _UNSENT_BYTES
+            with contextlib.suppress(OSError):  # Some sandboxes lack it, and it is only tuning.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         for option, value in options.items():
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
         self._engine.attach(node, sock.detach(), role == Role.CONTROL)
+
+
+def explain_failure(error: BaseException) -> str:
+    """Why a dial failed, and what to try."""
+    hint = "if it is alive, set HETCCL_SOCKET_IFNAME to a network that the hosts share"
+    return f"cannot connect ({str(error) or 'no answer'}); {hint}"
 
 
 def _door(node: int) -> str:

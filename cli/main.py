@@ -11,7 +11,6 @@ from hetccl.engine.errors import HetcclError, UsageError
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -36,7 +35,13 @@ def _options(
 
 def main() -> None:
     try:
-        app()
+        sys.exit(app(sys.argv[1:] or ["--help"], "hetccl", standalone_mode=False))
     except HetcclError as error:
-        print(f"hetccl: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message().rstrip('.')}; see --help", 2)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"hetccl: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hetccl.engine.errors import HetcclError, PeerLostError
 
@@ -61,7 +61,7 @@ def in_children(jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
             for pipe in ready:
                 index = pipes.pop(pipe)
                 try:
-                    outcome = pipe.recv()  # type: ignore[union-attr]
+                    outcome = cast(Connection, pipe).recv()
                 except EOFError:
                     outcome = HetcclError(f"rank {index} was killed; it may have run out of memory")
                 if isinstance(outcome, HetcclError):

@@ -4,7 +4,7 @@ They repeat with a prime period, so the expected result costs the same at any si
 whole numbers, so that every type holds them, and their sums up to 127 ranks, exactly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import torch
@@ -14,7 +14,7 @@ from hetccl.cli.sweep import COLLECTIVES, Case
 
 _PERIOD = 65521
 _BLOCK = 16 * _PERIOD
-_FOLDS = {
+_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "prod": torch.mul,

@@ -91,8 +91,7 @@ class Report:
         )
         if emulated := dict.fromkeys(m.vendor for m in self._members if m.emulated):
             self._print(
-                f"# EMULATED: {', '.join(emulated)}. The real adapters run on emulated libraries in "
-                "host memory.",
+                f"# EMULATED: {', '.join(emulated)}. The real adapters run on emulated libraries.",
                 "# The results are checked, but the speeds are this host's, not any device's.",
                 "#",
             )

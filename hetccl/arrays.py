@@ -19,7 +19,7 @@ from hetccl.engine.errors import UsageError
 
 class Array(NamedTuple):
     address: int
-    count: int
+    elements: int
     dtype: DType
     owner: object
     """Keeps the memory alive."""
@@ -31,7 +31,7 @@ class Array(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.dtype.size
+        return self.elements * self.dtype.size
 
 
 def describe(x: Any, device: Device | None, writes: bool, copy: bool = False) -> Array:
@@ -47,6 +47,10 @@ def describe(x: Any, device: Device | None, writes: bool, copy: bool = False) ->
 
         return _describe_tensor(library.from_dlpack(x), device, writes, copy)
     raise UsageError(f"a {type(x).__name__} is not an array; pass a numpy, torch or DLPack array")
+
+
+def _aligned(address: int, dtype: DType) -> bool:
+    return address % math.gcd(dtype.size, 16) == 0
 
 
 @cache
@@ -72,18 +76,20 @@ def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) ->
             "device before creating the group, or set HETCCL_VENDOR"
         )
     dense, write_back = x, None
-    if copy or not x.is_contiguous() or x.is_conj() or x.is_neg() or (home and on_host):
+    dtype, address = _torch_dtype(x.dtype), x.data_ptr()
+    usable = x.is_contiguous() and _aligned(address, dtype) and not (x.is_conj() or x.is_neg())
+    if copy or not usable or (home and on_host):
         if writes and any(
             size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)
         ):
             raise UsageError("the output's elements share memory, as after expand(); clone it")
         dense = torch.empty(x.shape, dtype=x.dtype, device=home or x.device).copy_(x.detach())
         write_back = (lambda: copy_tensor(x, dense)) if writes else None
-    address, count = dense.data_ptr(), dense.numel()
-    if count and not address:
+        address = dense.data_ptr()
+    if (count := x.numel()) and not address:
         raise UsageError(f"this {type(x).__name__} has no memory of its own; pass its local tensor")
     stream = None if home is None else _torch_stream(home)
-    return Array(address, count, _torch_dtype(x.dtype), dense, stream, write_back, on_host)
+    return Array(address, count, dtype, dense, stream, write_back, on_host)
 
 
 def copy_tensor(x: Any, dense: Any) -> None:
@@ -110,15 +116,16 @@ def _describe_numpy(x: Any, device: Device | None, writes: bool, copy: bool) -> 
     if writes and not flags.writeable:
         raise UsageError("the output array is read-only; pass a copy of it")
     on_device = device is not None and not device.emulated
-    if flags.c_contiguous and x.dtype.isnative and not (copy or on_device):
-        return Array(x.ctypes.data, x.size, dtype, x)
+    usable = flags.c_contiguous and x.dtype.isnative and _aligned(address := x.ctypes.data, dtype)
+    if usable and not (copy or on_device):
+        return Array(address, x.size, dtype, x)
     dense = np.array(x, x.dtype.newbyteorder("="), order="C")
     array = Array(dense.ctypes.data, x.size, dtype, dense)
     if on_device:
         import torch
 
         raw = torch.from_numpy(dense.reshape(-1).view(np.uint8))
-        array = _describe_tensor(raw, device, writes, False)._replace(count=x.size, dtype=dtype)
+        array = _describe_tensor(raw, device, writes, False)._replace(elements=x.size, dtype=dtype)
 
     def write_back() -> None:
         if array.write_back:

@@ -180,13 +180,13 @@ class Communicator:
             place = self._rank * ((blocks_out > 1) - (blocks_in > 1))
             src, dst, alias = self._pair(x, out, place)
             block = src if blocks_in == 1 else dst
-            if src.count * blocks_out != dst.count * blocks_in:
-                raise UsageError(
-                    f"{kind} over {self._size} ranks needs {block.count * blocks_in} elements in and "
-                    f"{block.count * blocks_out} out, but was given {src.count} and {dst.count}"
-                )
+            if src.elements * blocks_out != dst.elements * blocks_in:
+                each = block.elements
+                wanted = f"{each * blocks_in} elements in and {each * blocks_out}"
+                given = f"{src.elements} and {dst.elements}"
+                raise UsageError(f"{kind} over {self._size} ranks needs {wanted} out, not {given}")
         call = Collective(
-            kind, block.dtype, block.count, op and _OPS[op], root, None, (), (), alias
+            kind, block.dtype, block.elements, _OPS.get(op or ""), root, None, (), (), alias
         )
         return self._start(call, src, dst, async_op)
 
@@ -212,11 +212,11 @@ class Communicator:
 
     def _split(self, array: Array, counts: Sequence[int] | None, side: str) -> tuple[int, ...]:
         if counts is None:
-            counts = [array.count // self._size] * self._size
+            counts = [array.elements // self._size] * self._size
         blocks = tuple(map(operator.index, counts))
-        if len(blocks) != self._size or min(blocks) < 0 or sum(blocks) != array.count:
+        if len(blocks) != self._size or min(blocks) < 0 or sum(blocks) != array.elements:
             raise UsageError(
-                f"the {side}'s {array.count} elements do not split into {list(blocks)}; give "
+                f"the {side}'s {array.elements} elements do not split into {list(blocks)}; give "
                 f"{self._size} counts that add up to that"
             )
         return blocks
@@ -227,7 +227,7 @@ class Communicator:
             raise UsageError("a rank cannot send to itself; copy the array instead")
         if not 0 <= tag < 1 << 32:
             raise UsageError(f"the tag is {tag}; use one from 0 to 2^32 - 1")
-        return Collective(Kind.SEND_RECV, array.dtype, array.count, None, sender, receiver)
+        return Collective(Kind.SEND_RECV, array.dtype, array.elements, None, sender, receiver)
 
     def _checked(self, rank: int) -> int:
         if not 0 <= operator.index(rank) < self._size:

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 from hetccl import settings
 from hetccl.engine import pool
 from hetccl.engine._native import Operation
-from hetccl.engine.errors import DeadlineError, UsageError, VendorError
+from hetccl.engine.errors import DeadlineError, HetcclError, UsageError, VendorError
 from hetccl.vendors.base import Runtime, Vendor
 
 _COLLECTIVES_IN_FLIGHT, _TRANSFERS_IN_FLIGHT = 256, 64
@@ -166,7 +166,7 @@ class Device:
         return operation, ticket
 
     def discard(self, owner: Owner) -> None:
-        """Where a library cannot be aborted, drop its stream's work. Others with work there fail."""
+        """Where a library has no abort, drop the stream's work. Others with work there fail."""
         lane = self.collectives
         if self._discard is None or all(t.owner is not owner for t in lane.in_flight()):
             return
@@ -176,9 +176,7 @@ class Device:
             locked = self._enqueuing.acquire(timeout=_WATCH_SECONDS)
             try:
                 for other in {ticket.owner for ticket in lane.in_flight()} - {owner}:
-                    other.give_up(
-                        VendorError("another group's failure stopped the device's stream")
-                    )
+                    other.give_up(HetcclError("another group's failure stopped the stream"))
                 self._discard(lane.stream)
                 if locked:
                     return self.runtime.write_flag(lane.device_flag, lane.base, lane.stream)

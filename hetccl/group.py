@@ -7,11 +7,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 
 from hetccl import membership
 from hetccl.arrays import Array
-from hetccl.border.switchboard import Unreachable
+from hetccl.border.switchboard import explain_failure
 from hetccl.device import Lease
 from hetccl.engine._native import Cause, Operation
 from hetccl.engine.errors import HetcclError, UsageError, VendorError
@@ -29,6 +30,8 @@ from hetccl.work import Work
 
 _log = logging.getLogger("hetccl")
 _PLANS_KEPT = 512
+_SECOND_DIAL_SECONDS = 2.0
+_VOTE_SECONDS = 1.0  # That a vendor's error waits for a better explanation.
 _UNWAITED_SECONDS = 1.0  # That closing gives to collectives which nobody has waited for.
 
 
@@ -60,9 +63,9 @@ class Group:
             **membership.tree_of(rank, cluster.size)._asdict(),
         )
         self._compiled = functools.lru_cache(_PLANS_KEPT)(self._compile)
-        self._linked: set[int] = set()
+        self._linked = membership.neighbours(cluster, rank)
         self._pending: deque[Work] = deque()
-        self._pruning = threading.Lock()
+        self._pruning, self._tending = threading.Lock(), threading.Lock()
         self._unusable = ""
         self._aborted = False
         node.groups.append(self)
@@ -106,10 +109,10 @@ class Group:
     def _compile(self, call: Collective) -> Compiled:
         schedule = plan(self.cluster, call, self.rank)
         _log.debug("rank %d plans %s:\n%s", self.rank, call.signature, schedule)
-        if call.kind is not Kind.SEND_RECV:
-            self.link(peer for peer in schedule.peers() if peer > self.rank)
-        elif self.rank == call.root:
-            self.link(schedule.peers())
+        for peer in schedule.peers() - self._linked:
+            self._link(
+                peer, self.rank == call.root if call.kind is Kind.SEND_RECV else self.rank < peer
+            )
         if self.device is not None:
             return compile_for_device(schedule, call.signature)
         ranks = self.island.ranks
@@ -117,27 +120,19 @@ class Group:
         board = BoardPlan(lower, len(ranks), len(ranks) == self.cluster.size > 1)
         return compile_for_host(schedule, call.signature, board)
 
-    def link(self, peers: Iterable[int]) -> None:
-        """Dial these ranks. If that fails, so does the group."""
-        wanted = {peer: self.cards[peer].contact for peer in peers if peer not in self._linked}
-        try:
-            self._node.switchboard.connect(wanted, self.checker("connecting", wanted))
-        except Unreachable as error:
-            hint = "if it is alive, set HETCCL_SOCKET_IFNAME to a network that the hosts share"
-            self.fail(Cause.died, f"cannot connect ({error}); {hint}", [error.rank])
-            raise self.error() from error
-        self._linked.update(wanted)
+    def _link(self, peer: int, goes_first: bool) -> None:
+        """The engine holds back what is for the peer until the link is up.
 
-    def checker(self, doing: str, awaited: Iterable[int] = ()) -> Callable[[], None]:
-        """A check that also fails the group once the timeout has passed from now."""
-        deadline = time.monotonic() + self.timeout
+        One end dials. If it does not, perhaps because it has died, the other end does.
+        """
 
-        def check() -> None:
-            if time.monotonic() > deadline:
-                self.fail(Cause.deadline, doing, list(awaited))
-            self.check()
+        def report(dial: Future[None]) -> None:
+            if error := dial.exception():
+                self._native.lose(peer, explain_failure(error))
 
-        return check
+        self._linked.add(peer)
+        contact, delay = self.cards[peer].contact, 0 if goes_first else _SECOND_DIAL_SECONDS
+        self._node.switchboard.dial(contact, 2 * self.timeout, delay).add_done_callback(report)
 
     def check(self) -> None:
         if self._native.failure():
@@ -148,14 +143,17 @@ class Group:
         assert failure is not None
         return explain(failure)
 
-    def fail(self, cause: Cause, detail: str, suspects: Sequence[int] = ()) -> None:
-        self._native.fail(cause, suspects, detail)
+    def fail(self, cause: Cause, detail: str) -> None:
+        self._native.fail(cause, detail)
 
     def give_up(self, error: BaseException) -> None:
-        if isinstance(error, VendorError):
-            self.fail(Cause.vendor, str(error))
-        else:
-            self.fail(Cause.aborted, f"{type(error).__name__} {error}".strip())
+        if not isinstance(error, VendorError):
+            return self.fail(Cause.aborted, f"{type(error).__name__} {error}".strip())
+        # A library also fails when ranks disagree, and then the vote is about to name the odd one.
+        deadline = time.monotonic() + _VOTE_SECONDS
+        while not self._native.failure() and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        self.fail(Cause.vendor, str(error))
 
     def library_is_sound(self) -> bool:
         """Fails the group if it is not. A communicator that was aborted since says nothing."""
@@ -169,17 +167,18 @@ class Group:
         return True
 
     def tend(self) -> None:
-        if self._aborted or (not self._native.failure() and self.library_is_sound()):
-            return
-        # The engine releases the stream's gates. Only the vendor can end its own kernels.
-        self._aborted = True
-        try:
-            if self.device is not None:
-                self.device.discard(self)
-            for comm in [*self.comms.values()]:
-                comm.close()
-        except VendorError as error:
-            _log.warning("could not abort the vendor's library: %s", error)
+        """The engine releases a failed group's gates, but only the vendor can end its kernels."""
+        with self._tending:
+            if self._aborted or (not self._native.failure() and self.library_is_sound()):
+                return
+            self._aborted = True
+            try:
+                if self.device is not None:
+                    self.device.discard(self)
+                for comm in [*self.comms.values()]:
+                    comm.close()
+            except VendorError as error:
+                _log.warning("could not abort the vendor's library: %s", error)
 
     def _idle(self) -> bool:
         return all(work.done() for work in self._pending.copy())

@@ -4,51 +4,41 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
 
 from hetccl import membership
 from hetccl.border.communicators import memberships
-from hetccl.border.switchboard import Unreachable
-from hetccl.engine._native import board_bytes
-from hetccl.engine.errors import DeadlineError, HetcclError, PeerLostError
+from hetccl.border.switchboard import explain_failure
+from hetccl.engine._native import Cause, board_bytes
+from hetccl.engine.errors import HetcclError, PeerLostError
 from hetccl.group import Group
 from hetccl.membership import Card
 from hetccl.node import Node, this_node
 from hetccl.rendezvous import Rendezvous, Store
 from hetccl.topology.collective import Collective, Kind
 
+_Result = TypeVar("_Result")
 _EXCUSE_SECONDS = 3.0  # That a rank which cannot start spends on telling the others.
 
 
 def join(store: Store, prefix: str, rank: int, size: int, timeout: float) -> Group:
     """Returns once every rank has joined. The store is not used afterwards."""
-
-    @contextlib.contextmanager
-    def excusing(topic: str) -> Iterator[None]:
-        try:
-            yield
-        except HetcclError as error:
-            with contextlib.suppress(HetcclError):
-                brief = Rendezvous(store, prefix, rank, size, min(timeout, _EXCUSE_SECONDS))
-                brief.gather(topic, membership.publish(error))
-            raise
-
-    with excusing("cards"):
+    with _excusing(Rendezvous(store, prefix, rank, size, min(timeout, _EXCUSE_SECONDS)), "cards"):
         node = this_node()
         card = node.new_card()
     meeting = Rendezvous(store, prefix, rank, size, timeout)
     with _offering_memory(node, card), contextlib.ExitStack() as on_error:
         cards = membership.read_cards(meeting.gather("cards", membership.publish(card)))
-        with excusing("ready"):
+        with _excusing(meeting, "ready"):
             group = _open(node, cards, rank, timeout)
             on_error.callback(group.close)
-            teams = (
-                memberships(group.island.ranks, group.island.border, rank) if node.device else []
-            )
+            island = group.island
+            teams = memberships(island.ranks, island.border, rank) if node.device else []
             ids = {str(team): _unique_id(node) for team in teams if team[0] == rank}
-        # After this, every rank's engine knows the group, and so keeps the frames that come for it.
+        # After this every rank's engine knows the group, and keeps the frames that come for it.
         ready = membership.read(meeting.gather("ready", membership.publish(ids)))
         try:
-            group.link(peer for peer in membership.neighbours(group.cluster, rank) if peer > rank)
             for team in teams:
                 _connect_library(group, team, bytes.fromhex(ready[team[0]][str(team)]))
             group.start(Collective(Kind.BARRIER), None, None, blocks=True).synchronize()
@@ -58,6 +48,17 @@ def join(store: Store, prefix: str, rank: int, size: int, timeout: float) -> Gro
         meeting.tidy()
         on_error.pop_all()
     return group
+
+
+@contextlib.contextmanager
+def _excusing(meeting: Rendezvous, topic: str) -> Iterator[None]:
+    """Tells the others of an error in preparing for a topic, so that they do not wait."""
+    try:
+        yield
+    except HetcclError as error:
+        with contextlib.suppress(HetcclError):
+            meeting.gather(topic, membership.publish(error))
+        raise
 
 
 @contextlib.contextmanager
@@ -76,19 +77,16 @@ def _offering_memory(node: Node, card: Card) -> Iterator[None]:
 
 def _open(node: Node, cards: Sequence[Card], rank: int, timeout: float) -> Group:
     cluster = membership.form_cluster(cards)
-    mates = cluster.island_of[rank].ranks
+    switchboard, mates = node.switchboard, cluster.island_of[rank].ranks
+    higher = (peer for peer in membership.neighbours(cluster, rank) if peer > rank)
+    for peer, dial in {
+        peer: switchboard.dial(cards[peer].contact, timeout) for peer in higher
+    }.items():
+        _reach(peer, dial)
     if node.device or len(mates) == 1:
         return Group(node, cards, cluster, rank, (-1, 0), timeout)
-    first, deadline = cards[mates[0]], time.monotonic() + timeout
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise DeadlineError(f"timed out waiting for rank {mates[0]} to share its memory")
-
-    try:
-        fd = node.switchboard.fetch(mates[0], first.contact, first.nonce, check)
-    except Unreachable as error:
-        raise PeerLostError(f"cannot share memory with rank {error.rank}: {error}") from error
+    first = cards[mates[0]]
+    fd = _reach(mates[0], switchboard.fetch(first.contact, first.nonce, timeout))
     try:
         # A slot has a lane of at least a cache line for each member.
         slot_bytes = max(min(cards[mate].slot_bytes for mate in mates), 64 * len(mates))
@@ -96,6 +94,13 @@ def _open(node: Node, cards: Sequence[Card], rank: int, timeout: float) -> Group
         return Group(node, cards, cluster, rank, (fd, slot_bytes), timeout)
     finally:
         os.close(fd)
+
+
+def _reach(rank: int, attempt: "Future[_Result]") -> _Result:
+    try:
+        return attempt.result()
+    except OSError as error:
+        raise PeerLostError(f"rank {rank} is out of reach: {explain_failure(error)}") from error
 
 
 def _unique_id(node: Node) -> str:
@@ -106,10 +111,13 @@ def _unique_id(node: Node) -> str:
 
 def _connect_library(group: Group, team: tuple[int, ...], unique_id: bytes) -> None:
     assert group.device is not None
+    library, deadline = group.device.library, time.monotonic() + group.timeout
+
+    def check() -> None:
+        # Once it is open, each operation's own deadline bounds the communicator's waits.
+        if team not in group.comms and time.monotonic() > deadline:
+            group.fail(Cause.deadline, f"starting {library.version()}")
+        group.check()
+
     group.device.runtime.use_device(group.device.index)
-    # Once it is open, each operation's own deadline bounds the communicator's waits.
-    check = group.checker(f"starting {group.device.library.version()}")
-    comm = group.device.library.connect(
-        unique_id, len(team), team.index(group.rank), lambda: check()
-    )
-    group.comms[team], check = comm, group.check
+    group.comms[team] = library.connect(unique_id, len(team), team.index(group.rank), check)

@@ -38,8 +38,8 @@ def connect(timeout: float) -> tuple[Store, int, int]:
         store = TCPStore(host, port, size, serves, patience, False, multi_tenant=True)
     except DistError as error:
         raise PeerLostError(
-            f"cannot {'serve' if serves else 'reach'} the store at {host}:{port}; check MASTER_ADDR "
-            f"and MASTER_PORT, and that rank 0 is running ({str(error).splitlines()[0]})"
+            f"cannot {'serve' if serves else 'reach'} the store at {host}:{port}; check "
+            f"MASTER_ADDR, MASTER_PORT and that rank 0 runs ({str(error).splitlines()[0]})"
         ) from error
     return store, rank, size
 

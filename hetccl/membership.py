@@ -37,8 +37,8 @@ def read(published: Sequence[dict[str, Any]]) -> list[Any]:
     for rank, entry in enumerate(published):
         if entry["protocol"] != PROTOCOL:
             raise MismatchError(
-                f"rank {rank} speaks hetccl protocol {entry['protocol']}, and this rank {PROTOCOL}; "
-                "install the same hetccl on every host"
+                f"rank {rank} speaks hetccl protocol {entry['protocol']}, and this rank "
+                f"{PROTOCOL}; install the same hetccl on every host"
             )
         if "error" in entry:
             raise PeerLostError(f"rank {rank} could not start: {entry['error']}")

@@ -39,7 +39,7 @@ class Node:
             raise UsageError("the loopback interface is down; run `ip link set lo up`")
         chosen = nics.select(found, settings.interfaces)
         vendor = VENDORS.get(settings.vendor)
-        self.device = vendor and Device(vendor, settings.emulate)
+        self.device = Device(vendor, settings.emulate) if vendor else None
         if settings.emulate:
             _log.warning("%s is emulated on the host, since HETCCL_EMULATE is set", settings.vendor)
         node = secrets.randbits(63)

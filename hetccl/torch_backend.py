@@ -34,7 +34,7 @@ Tensors = list[Tensor]
 
 class ProcessGroupHetccl(dist.ProcessGroup):
     def __init__(self, options: Any) -> None:
-        super().__init__(options.group_rank, options.group_size)
+        super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self._store, self._name = options.store, options.group_id
         self._comm = Communicator(
             options.store,

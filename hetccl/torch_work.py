@@ -100,7 +100,7 @@ class TorchWork(dist.Work):
         if self._future is None:
             devices = list({tensor.device for tensor in self._outputs if not tensor.is_cpu})
             inner: Future[Any] = Future(devices=[*devices])
-            # DDP crashes on a future that was given an exception, but not on one whose callback raised.
+            # DDP crashes on a future that was given an exception, but not if a callback raised it.
             self._future = inner.then(lambda done: done.value())
             if devices:
                 self._resolve_on_device(inner, devices[0])
@@ -117,7 +117,7 @@ class TorchWork(dist.Work):
             future.set_result(self._outputs)
 
     def _resolve_on_device(self, future: Future[Any], device: torch.device) -> None:
-        """The future records where a stream is. The caller's own must not wait for the result yet."""
+        """The future records where a stream is. The caller's must not wait for the result yet."""
         module = getattr(torch, device.type)
         side = module.Stream(device)  # From torch's pool, which exists by the time a group does.
         side.wait_stream(module.current_stream(device))

@@ -1,4 +1,4 @@
-"""Turns a list of actions into a schedule: lays out its buffers, and works out what waits for what."""
+"""Turns a list of actions into a schedule: lays out buffers, and finds what waits for what."""
 
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable

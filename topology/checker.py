@@ -51,9 +51,9 @@ def _illegal(island: Island, step: Step) -> str | None:
     regions = [region for side in footprint(action) for region in side if region.nbytes]
     if not (can.on_host or step.on_device) and any(r.space is not Space.STAGING for r in regions):
         return "the host touches device memory"
-    if isinstance(action, Call | Exchange | Combine) and step.on_device:
-        if any(region.space is Space.STAGING for region in regions):
-            return "the device computes on host memory"
+    computes = isinstance(action, Call | Exchange | Combine) and step.on_device
+    if computes and any(region.space is Space.STAGING for region in regions):
+        return "the device computes on host memory"
     if isinstance(action, Call):
         if action.how is not None and action.how not in can.library:
             return "the library lacks this reduction"

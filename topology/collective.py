@@ -25,8 +25,8 @@ class Kind(StrEnum):
 class Collective(NamedTuple):
     kind: Kind
     dtype: DType = dt.UINT8
-    count: int = 0
-    """Elements: of one rank's block where an array has a block for each rank."""
+    elements: int = 0
+    """Of one rank's block where an array has a block for each rank."""
     op: Op | None = None
     root: int | None = None
     """The sender, for send/recv."""
@@ -39,7 +39,7 @@ class Collective(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.dtype.size
+        return self.elements * self.dtype.size
 
     @property
     def reduction(self) -> Reduction | None:
@@ -63,7 +63,7 @@ class Collective(NamedTuple):
             return "barrier()"
         # The sizes in these two are compared pair by pair, as claims.
         pairwise = self.kind in (Kind.ALL_TO_ALL, Kind.SEND_RECV)
-        words = [self.dtype.name if pairwise else f"{self.dtype.name}[{self.count}]"]
+        words = [self.dtype.name if pairwise else f"{self.dtype.name}[{self.elements}]"]
         if self.op is not None:
             words.append(f"op={self.op}")
         if self.root is not None and not pairwise:

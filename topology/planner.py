@@ -24,7 +24,7 @@ def plan(
 
     island = cluster.island_of[rank]
     build = Builder(island.capabilities.on_host)
-    if call.kind is Kind.BARRIER or not call.count:
+    if call.kind is Kind.BARRIER or not call.elements:
         waits = call.kind is Kind.BARRIER and not build.on_host
         build.add(Vote(), after=[build.add(Fence())] if waits else [])
     elif cluster.size == 1:

@@ -59,7 +59,7 @@ class Machine:
         actions = (step.action for schedule in schedules for step in schedule.steps)
         regions = [region for action in actions for side in footprint(action) for region in side]
         regions += [region for arrays in self._arrays for region in arrays]
-        edges = [count * call.dtype.size for call in calls for count in (call.count, *call.sent)]
+        edges = [count * call.dtype.size for call in calls for count in (call.elements, *call.sent)]
         self._unit = math.gcd(*edges, *(n for r in regions for n in (r.offset, r.stop))) or 1
         self._memory: list[dict[tuple[Space, int], Value | None]] = [{} for _ in calls]
         self._bounds = [

@@ -91,6 +91,12 @@ void Engine::fail(Group& group, const Failure& why) {
   changed();
 }
 
+void Engine::lose(Group& group, uint32_t rank, const Detail& why) {
+  Lock lock = enter();
+  group.lose(group.view().nodes.at(rank), why);
+  changed();
+}
+
 std::optional<Failure> Engine::failure(const Group& group) {
   Lock lock = enter();
   return group.failure();

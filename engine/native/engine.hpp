@@ -28,6 +28,7 @@ class Engine final : Commons {
 
   std::shared_ptr<Group> open(View view, std::optional<BoardFile> board);
   void fail(Group& group, const Failure& why);
+  void lose(Group& group, uint32_t rank, const Detail& why);  // It could not be dialled.
   std::optional<Failure> failure(const Group& group);
   void close(Group& group);
 

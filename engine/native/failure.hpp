@@ -69,6 +69,7 @@ enum class Cause : uint32_t {
   vendor,
 };
 
+using Detail = Text<404>;
 using Suspects = Few<uint32_t, 8>;
 
 struct Failure {
@@ -76,10 +77,11 @@ struct Failure {
   uint32_t reporter;
   Suspects suspects;
   uint32_t reserved;
+  uint64_t completed;  // Collectives that the reporter had finished. Slower ranks may finish those.
   uint64_t offered, expected;
   Signature signature;  // Of the collective that the reporter was in.
   Tally tally;
-  Text<404> detail;
+  Detail detail;
 };
 
 }  // namespace hetccl

@@ -7,8 +7,8 @@ constexpr uint64_t kEnvelopeBit = uint64_t{1} << 63;
 constexpr size_t kBytesATurn = 1 << 20;
 // A rank that is unsure whom to blame gives those that know this long to speak first.
 constexpr auto kInquiry = 500ms;
-// A vendor's library does not notice that a rank has died, so a stalled stream has to show it.
-constexpr auto kStalledStream = 2s;
+// Once a rank is gone, an operation that stands still for this long is taken to be missing it.
+constexpr auto kStall = 2s;
 
 template <class T>
 std::span<const char> bytes_of(const T* value) {
@@ -61,7 +61,9 @@ bool Group::advance(Clock::time_point now) {
       return true;
     }
   }
-  return moved;
+  if (!news_ || moved || can_outlive_news(now)) return moved;
+  fail(*news_);
+  return true;
 }
 
 bool Group::start(Operation& operation) {
@@ -140,7 +142,8 @@ Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
   }
   const auto& local = std::get<Combine>(action);
   std::vector<const void*> sources;
-  for (const Region& source : local.sources) sources.push_back(source.in(operation.bases) + entry.done);
+  for (const Region& source : local.sources)
+    sources.push_back(source.in(operation.bases) + entry.done);
   const size_t nbytes = std::min(kBytesATurn, local.dst.nbytes - entry.done);
   combine(local.how, local.dst.in(operation.bases) + entry.done, sources, nbytes);
   entry.done += nbytes;
@@ -149,7 +152,7 @@ Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
 
 // An operation's last frames must reach the kernel first, since its caller may exit at once.
 bool Group::retire() {
-  return 0 < std::erase_if(operations_, [&](const auto& operation) {
+  const size_t retired = std::erase_if(operations_, [&](const auto& operation) {
     if (!operation->started || operation->unfinished) return false;
     for (const auto& [rank, peer] : links_) {
       if (!peer->flushed()) return false;
@@ -157,6 +160,8 @@ bool Group::retire() {
     end(*operation, Operation::kDone);
     return true;
   });
+  if (news_ && idle()) fail(*news_);
+  return retired > 0;
 }
 
 void Group::end(Operation& operation, Operation::State state) {
@@ -188,23 +193,41 @@ void Group::on_control(uint32_t from, const Frame& frame, const std::string& pay
   if (frame.type == FrameType::verdict) {
     election_.on_verdict(id, from);
   } else if (frame.type == FrameType::goodbye) {
-    departed_[from] = Cause::left;
+    departed_[from] = {Cause::left, {}};
   } else if (frame.type == FrameType::ballot) {
     if (auto tally = parse<Tally>(payload)) election_.on_ballot(id, from, *tally);
   } else if (frame.type == FrameType::inquiry) {
     const Suspects suspects = election_.inquire(id, from);
-    if (suspects.size) fail(blame(Cause::deadline, idle() ? nullptr : &*operations_.front(), suspects));
+    if (suspects.size)
+      fail(blame(Cause::deadline, idle() ? nullptr : &*operations_.front(), suspects));
   } else if (auto why = parse<Failure>(payload); why && why->cause <= Cause::vendor) {
-    fail(*why);
+    hear(*why, from);
   }
 }
 
-void Group::adopt(const std::shared_ptr<Link>& peer) {
-  if (auto rank = ranks_.find(peer->node()); rank != ranks_.end()) links_.emplace(rank->second, peer);
+void Group::hear(const Failure& why, uint32_t from) {
+  if (news_) return;
+  news_ = why;
+  if (idle()) return fail(why);
+  for (const auto& [rank, peer] : links_) {
+    if (rank != from) post(rank, FrameType::failure, {}, bytes_of(&why));
+  }
 }
 
-void Group::lose(uint64_t node) {
-  if (auto rank = ranks_.find(node); rank != ranks_.end()) departed_.emplace(rank->second, Cause::died);
+bool Group::can_outlive_news(Clock::time_point now) const {
+  return std::ranges::any_of(operations_, [&](const auto& operation) {
+    return operation->sequence < news_->completed && now < operation->last_progress + kStall;
+  });
+}
+
+void Group::adopt(const std::shared_ptr<Link>& peer) {
+  if (auto rank = ranks_.find(peer->node()); rank != ranks_.end())
+    links_.emplace(rank->second, peer);
+}
+
+void Group::lose(uint64_t node, const Detail& why) {
+  auto rank = ranks_.find(node);
+  if (rank != ranks_.end()) departed_.try_emplace(rank->second, Cause::died, why);
 }
 
 std::vector<uint32_t> Group::awaited(const Operation& operation) const {
@@ -230,12 +253,16 @@ std::optional<Failure> Group::check_departures(const Operation& operation,
                                                Clock::time_point now) const {
   if (departed_.empty()) return std::nullopt;
   const std::vector<uint32_t> missed = awaited(operation);
-  const bool stalled = operation.lease && !operation.envelope &&
-                       now > operation.last_progress + kStalledStream;
-  for (auto [rank, cause] : departed_) {
+  const bool stalled =
+      operation.lease && !operation.envelope && now > operation.last_progress + kStall;
+  for (const auto& [rank, departure] : departed_) {
+    const auto& [cause, detail] = departure;
+    // A vendor's library does not notice a death, so only a stalled stream shows it.
     const bool in_library = cause == Cause::died && std::ranges::count(view_.island, rank);
     if (std::ranges::count(missed, rank) || (stalled && in_library)) {
-      return blame(cause, &operation, {1, {rank}});
+      Failure why = blame(cause, &operation, {1, {rank}});
+      why.detail = detail;
+      return why;
     }
   }
   return std::nullopt;
@@ -263,6 +290,9 @@ Failure Group::blame(Cause cause, const Operation* operation, const Suspects& su
 
 void Group::fail(Failure why) {
   if (failure_) return;
+  auto first = std::ranges::find_if(operations_, [](const auto& each) { return !each->envelope; });
+  why.completed = first == operations_.end() ? next_sequence_ : (*first)->sequence;
+  if (news_) why = *news_;  // What this rank found itself only follows from that.
   failure_ = why;
   for (const auto& [rank, peer] : links_) {
     peer->cancel(view_.id);

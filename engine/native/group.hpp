@@ -42,7 +42,7 @@ class Group {
 
   void handle(uint64_t node, LinkEvent& event, Clock::time_point now);
   void adopt(const std::shared_ptr<Link>& link);  // Does nothing for a stranger's link.
-  void lose(uint64_t node);
+  void lose(uint64_t node, const Detail& why = {});
 
   // Ends every operation, now and later, and tells the other ranks. Only the first call counts.
   void fail(Failure why);
@@ -70,6 +70,9 @@ class Group {
   std::optional<Failure> check_deadline(Operation& operation, Clock::time_point now);
   Failure blame(Cause cause, const Operation* operation, const Suspects& suspects = {}) const;
 
+  void hear(const Failure& why, uint32_t from);
+  bool can_outlive_news(Clock::time_point now) const;
+
   Link& link(uint32_t rank);
   void post(uint32_t rank, FrameType type, Election::Id id, std::span<const char> payload = {});
 
@@ -80,12 +83,14 @@ class Group {
   Election election_;
   std::unordered_map<uint64_t, uint32_t> ranks_;  // By node.
   std::map<uint32_t, std::shared_ptr<Link>> links_;
-  std::map<uint32_t, Cause> departed_;
+  std::map<uint32_t, std::pair<Cause, Detail>> departed_;
   std::list<std::shared_ptr<Operation>> operations_;
   uint64_t next_sequence_ = 0;
   std::map<Envelope, uint64_t> next_of_envelope_;
   size_t messages_ = 0;
-  std::optional<Failure> failure_, verdict_;  // A verdict becomes the failure once a turn is over.
+  std::optional<Failure> failure_;
+  std::optional<Failure> verdict_;  // This rank's own finding, which takes effect after the step.
+  std::optional<Failure> news_;     // Another rank's, which takes effect once nothing can finish.
 };
 
 }  // namespace hetccl

@@ -29,7 +29,7 @@ Socket& Link::attach(int fd, bool control) {
 
 void Link::send(Transfer transfer) {
   Frame frame{FrameType::offer, 0, transfer.key, transfer.digest, transfer.nbytes, transfer.claim};
-  if (!broken_ && transfer.nbytes <= kEagerBytes && eager_cost(transfer.nbytes) <= credit_) {
+  if (control_ && transfer.nbytes <= kEagerBytes && eager_cost(transfer.nbytes) <= credit_) {
     credit_ -= eager_cost(transfer.nbytes);
     frame.type = FrameType::eager;
     post(frame, {transfer.data, transfer.nbytes});
@@ -211,8 +211,8 @@ void Link::dispatch(Channel& channel) {
     case FrameType::ack:
       if (auto sent = sends_.find(frame.key); sent != sends_.end()) {
         auto carries = [&](const Channel* c) { return c->out_left && c->out.key == frame.key; };
-        violated_ = sent->second.queued < sent->second.nbytes ||
-                    std::ranges::any_of(stripes_, carries);
+        violated_ =
+            sent->second.queued < sent->second.nbytes || std::ranges::any_of(stripes_, carries);
         if (violated_) break;
         events_.push_back({LinkEvent::done, std::move(sent->second)});
         sends_.erase(sent);

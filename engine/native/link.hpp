@@ -57,7 +57,7 @@ class Link {
   bool connected() const { return control_ != nullptr; }
   bool broken() const { return broken_; }
   bool breaking() const { return breaking_since_.has_value(); }
-  bool flushed() const { return outbox_.empty() || broken_; }
+  bool flushed() const { return outbox_.empty() || !control_; }
   bool delivered() const;
   bool awaited_by(uint64_t group) const;
 

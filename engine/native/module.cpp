@@ -148,7 +148,8 @@ void bind_failure(nb::module_& m) {
       .def_prop_ro("parties", [](const Failure& self) {
         nb::list parties;
         for (const Tally::Party& party : self.tally.parties.items()) {
-          parties.append(nb::make_tuple(bytes(party.signature.view()), party.count, list(party.ranks)));
+          parties.append(
+              nb::make_tuple(bytes(party.signature.view()), party.count, list(party.ranks)));
         }
         return parties;
       });
@@ -194,25 +195,33 @@ void bind_engine(nb::module_& m) {
             return self.engine->wait(*self.operation, duration(seconds));
           },
           Unlocked())
-      .def_prop_ro("ended",
-                   [](OperationHandle& self) { return self.operation->state != Operation::kRunning; })
-      .def_prop_ro("failed",
-                   [](OperationHandle& self) { return self.operation->state == Operation::kFailed; });
+      .def_prop_ro(
+          "ended",
+          [](OperationHandle& self) { return self.operation->state != Operation::kRunning; })
+      .def_prop_ro("failed", [](OperationHandle& self) {
+        return self.operation->state == Operation::kFailed;
+      });
 
   nb::class_<GroupHandle>(m, "Group")
       .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg(), Unlocked())
       .def(
           "fail",
-          [](GroupHandle& self, Cause cause, const std::vector<uint32_t>& suspects,
-             std::string_view detail) {
+          [](GroupHandle& self, Cause cause, std::string_view detail) {
             Failure why{cause, self.group->view().rank};
-            for (uint32_t rank : suspects) why.suspects.add(rank);
-            why.detail = decltype(why.detail)(detail);
+            why.detail = Detail(detail);
             self.engine->fail(*self.group, why);
           },
           Unlocked())
-      .def("failure", [](GroupHandle& self) { return self.engine->failure(*self.group); }, Unlocked())
+      .def(
+          "lose",
+          [](GroupHandle& self, uint32_t rank, std::string_view detail) {
+            self.engine->lose(*self.group, rank, Detail(detail));
+          },
+          Unlocked())
+      .def(
+          "failure", [](GroupHandle& self) { return self.engine->failure(*self.group); },
+          Unlocked())
       .def("close", [](GroupHandle& self) { self.engine->close(*self.group); }, Unlocked());
 
   // An engine is never freed: a forked child has a copy of it, without its thread.
@@ -229,7 +238,8 @@ void bind_engine(nb::module_& m) {
              std::vector<uint32_t> island, std::optional<uint32_t> parent, bool is_root,
              std::vector<uint32_t> children, int board_fd, size_t slot_bytes, double timeout) {
             View view{id, epoch, rank, nodes, island, {parent, is_root, children}};
-            auto board = board_fd < 0 ? std::nullopt : std::optional(BoardFile{board_fd, slot_bytes});
+            auto board =
+                board_fd < 0 ? std::nullopt : std::optional(BoardFile{board_fd, slot_bytes});
             return GroupHandle{&self, self.open(std::move(view), board), duration(timeout)};
           },
           nb::arg("id"), nb::arg("epoch"), nb::arg("rank"), nb::arg("nodes"), nb::arg("island"),

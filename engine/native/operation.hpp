@@ -17,7 +17,9 @@ struct Lease {
   Flag* host;
   uint64_t base, span;
 
-  bool reached(uint64_t mark) const { return device->load(std::memory_order_acquire) >= base + mark; }
+  bool reached(uint64_t mark) const {
+    return device->load(std::memory_order_acquire) >= base + mark;
+  }
   void release(uint64_t gate) const {
     if (host->load() < base + gate) host->store(base + gate, std::memory_order_release);
   }
