@@ -1,7 +1,7 @@
 """The checker proves the planner's schedules on random clusters."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from hetccl.engine import datatypes as dt
@@ -91,7 +91,7 @@ def test_schedules_are_right(kind, data, tuning):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.BARRIER])
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_buffers_fit_the_pool_on_the_fastest_links(kind, data):
     slow = data.draw(clusters(least=2))

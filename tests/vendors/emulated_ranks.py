@@ -1,12 +1,12 @@
 """Runs a function as the ranks of an emulated vendor, each in a process of its own."""
 
 import ctypes
-import multiprocessing
 import traceback
 from multiprocessing.connection import wait
 
 import numpy as np
 import pytest
+from jobs import CONTEXT
 
 from hetccl.vendors import VENDORS
 from hetccl.vendors.emulation import Emulator
@@ -14,10 +14,6 @@ from hetccl.vendors.emulation import Emulator
 DEADLINE = 60
 NCCL_VENDORS = ("nvidia", "amd")
 every_vendor = pytest.mark.parametrize("vendor", ["nvidia", "amd", "ascend"])
-
-# A fork server spares each rank its imports, and has none of the test process's threads.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["numpy", "pytest", "hetccl.vendors"])
 
 
 class Gate:

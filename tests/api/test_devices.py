@@ -1,0 +1,209 @@
+"""The rules for devices, on emulated device memory, which the host cannot touch."""
+
+import ctypes
+import gc
+import os
+import signal
+import weakref
+
+import numpy as np
+import pytest
+from definitions import data, reduced
+from jobs import run
+
+import hetccl
+from hetccl.engine.datatypes import FLOAT32, Op
+from hetccl.topology.collective import Collective, Kind
+from hetccl.vendors import VENDORS
+from hetccl.vendors.base import Direction
+from hetccl.vendors.emulation import Emulator
+
+COUNT = 4 << 20
+S = 4 * COUNT
+layouts = pytest.mark.parametrize(
+    "layout", ["nvidia:2", "ascend:2", "nvidia:2,amd:2", "amd:1,ascend:1"]
+)
+
+
+class Device:
+    """What a user has of an emulated device: a stream, and arrays that work on it."""
+
+    def __init__(self, job):
+        self.runtime, self.emulator = VENDORS[job.vendor].load(True).runtime, Emulator(job.vendor)
+        self.runtime.use_device(0)
+        self.stream = self.runtime.create_stream()
+        self._flag = ctypes.c_uint64.from_address(self.runtime.allocate_pinned(8))
+        self._flag.value = 0
+
+    def hold(self):
+        self.runtime.wait_flag(ctypes.addressof(self._flag), self._flag.value + 1, self.stream)
+
+    def release(self):
+        self._flag.value += 1
+
+    def array(self, values):
+        return DeviceArray(self, values)
+
+
+class DeviceArray:
+    def __init__(self, device, values):
+        self.device, self.nbytes, self.dtype = device, values.nbytes, values.dtype
+        self.address = device.runtime.allocate(values.nbytes)
+        device.emulator.upload(self.address, values.tobytes())
+        self.__cuda_array_interface__ = {
+            "shape": values.shape,
+            "typestr": values.dtype.str,
+            "data": (self.address, False),
+            "stream": device.stream,
+            "version": 3,
+        }
+
+    def assign(self, other):
+        runtime, stream = self.device.runtime, self.device.stream
+        runtime.copy(self.address, other.address, self.nbytes, Direction.ON_DEVICE, stream)
+
+    def get(self):
+        self.device.emulator.synchronize(self.device.stream, 60)
+        return np.frombuffer(self.device.emulator.download(self.address, self.nbytes), self.dtype)
+
+
+def _ordering(job):
+    comm, device = job.comm(), Device(job)
+    source, x, result = (device.array(data(job.rank, 300_001) * k) for k in (1, 0, 0))
+    device.hold()
+    x.assign(source)
+    work = comm.all_reduce(x)
+    result.assign(x)
+    assert not work.done()
+    assert not device.emulator.is_idle(device.stream)
+    job.meet("all have returned")
+    device.release()
+    assert (result.get() == reduced(job.size, 300_001)).all()
+    work.synchronize()
+
+
+@layouts
+def test_a_call_returns_before_the_device_runs_it_in_stream_order(layout):
+    run(layout, _ordering)
+
+
+def _holding(job):
+    comm, device = job.comm(), Device(job)
+    x = device.array(data(job.rank, 1000))
+    alive = weakref.ref(x)
+    device.hold()
+    comm.all_reduce(x)
+    del x
+    gc.collect()
+    assert alive()
+    device.release()
+    for _ in range(3):
+        comm.barrier()
+    assert not alive()
+
+
+@layouts
+def test_arrays_are_held_until_the_device_is_done(layout):
+    run(layout, _holding)
+
+
+def _deep_queue(job):
+    comm, device = job.comm(), Device(job)
+    x = device.array(np.arange(5) + job.rank)
+    for _ in range(600):
+        work = comm.all_reduce(x, "max")
+    work.synchronize()
+    assert (x.get() == np.arange(5) + job.size - 1).all()
+
+
+@layouts
+def test_the_host_can_run_far_ahead_of_the_device(layout):
+    run(layout, _deep_queue)
+
+
+def _count(job):
+    comm, device = job.comm(), Device(job)
+    x = device.array(data(job.rank, COUNT))
+    device.emulator.reset_counters()
+    comm.all_reduce(x).synchronize()
+    counters = device.emulator.counters()
+    assert (x.get() == reduced(job.size, COUNT)).all()
+    return counters, comm._group._compiled(
+        Collective(Kind.ALL_REDUCE, FLOAT32, COUNT, Op.SUM, alias=0)
+    ).calls
+
+
+@pytest.mark.parametrize("layout", ["nvidia:2,amd:2", "ascend:2,amd:2"])
+def test_the_vendors_reduce_and_the_stages_overlap(layout):
+    for counters, planned_calls in run(layout, _count):
+        # S inside the island, and a cell for each border rank of the half that it finishes.
+        assert counters.library_reduced == pytest.approx(S + S // 2, rel=1e-3)
+        assert counters.elementwise_reduced == 0
+        assert counters.bytes_to_host == counters.bytes_to_device == S // 2
+        assert counters.first["to_host"] < counters.first["spread"] < counters.last["reduce"]
+        assert counters.first["to_device"] < counters.last["to_host"]
+        assert planned_calls - 3 <= counters.calls <= planned_calls
+        assert counters.threads == 1
+
+
+def test_one_rank_islands_reduce_on_their_devices():
+    for counters, _ in run("nvidia:1,ascend:1", _count):
+        assert counters.elementwise_reduced == S // 2
+        assert counters.bytes_to_host == counters.bytes_to_device == S
+
+
+def test_one_island_is_just_the_vendors_call():
+    for counters, _ in run("amd:3", _count):
+        assert counters.library_reduced == S
+        assert counters.bytes_to_host == counters.bytes_to_device == counters.bytes_on_device == 0
+        assert counters.calls <= 6
+
+
+def _capture(job):
+    comm, device = job.comm(), Device(job)
+    x = device.array(np.ones(3))
+    device.emulator.begin_capture(device.stream)
+    with pytest.raises(hetccl.UsageError, match="cannot be captured in a graph"):
+        comm.all_reduce(x)
+    device.emulator.end_capture(device.stream)
+    comm.all_reduce(x).synchronize()
+    assert (x.get() == job.size).all()
+
+
+@layouts
+def test_graph_capture_is_refused(layout):
+    run(layout, _capture)
+
+
+def _late_error(job):
+    comm, device = job.comm(3600), Device(job)
+    x = device.array(np.ones(200_000 + (job.rank == 1)))
+    with pytest.raises(hetccl.MismatchError, match=r"rank 1 called all_reduce\(float64\[200001"):
+        comm.all_reduce(x).synchronize()
+    device.emulator.synchronize(device.stream, 30)
+    with pytest.raises(hetccl.MismatchError):
+        comm.all_reduce(x)
+
+
+@layouts
+def test_a_mismatch_frees_the_stream_and_raises_at_the_next_call(layout):
+    run(layout, _late_error)
+
+
+def _dies_in_the_library(job):
+    comm, device = job.comm(3600), Device(job)
+    x = device.array(np.ones(200_000))
+    device.hold()
+    comm.all_reduce(x)
+    job.meet("all have voted")
+    if job.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    device.release()
+    device.emulator.synchronize(device.stream, 20)  # The caller does nothing to help.
+    with pytest.raises(hetccl.PeerLostError, match="rank 1 died"):
+        comm.all_reduce(x)
+
+
+@layouts
+def test_a_death_frees_the_streams_of_the_others(layout):
+    run(layout, _dies_in_the_library, may_die=[1])

@@ -1,0 +1,166 @@
+import gc
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from definitions import data, reduced
+from jobs import ranks_of, run
+from scripts import by_hand
+
+import hetccl
+from hetccl.engine import pool
+from hetccl.settings import Settings
+
+
+def _restart(job):
+    if job.rank == 0:  # An attempt that ends halfway, and then one that completes.
+        with pytest.raises(hetccl.DeadlineError):
+            job.comm(timeout=0.05)
+    job.meet("halfway")
+    for attempt in range(4):
+        time.sleep(0.05 * ((job.rank + attempt) % 3))  # So that each rank is first, some time.
+        comm = job.comm()
+        comm.all_reduce(x := data(job.rank, 50) + attempt)
+        assert (x == reduced(3, 50) + 3 * attempt).all()
+
+
+def test_a_group_ignores_what_earlier_ones_left_in_the_store(monkeypatch):
+    run("cpu:2,amd:1", _restart)
+
+
+def _untidy_restart(job):
+    from hetccl.rendezvous import Rendezvous
+
+    Rendezvous.tidy = lambda self: None  # As if each job were killed just after it had started.
+    _restart(job)
+
+
+def test_a_group_ignores_the_full_roster_of_a_killed_job():
+    run("cpu:2,amd:1", _untidy_restart)
+
+
+def _churn(job):
+    comm, me, x = job.comm(), psutil.Process(), np.ones(40_000)
+
+    def use(groups):
+        for _ in range(groups):
+            with comm.subgroup(range(job.size)) as group:
+                group.all_reduce(x, "max")
+        comm.barrier()
+        gc.collect()
+        return me.num_fds(), me.num_threads(), me.memory_info().rss
+
+    before, after = use(20), use(200)
+    comm.barrier()
+    assert after[:2] == before[:2]
+    assert after[2] - before[2] < 4 << 20
+
+
+@pytest.mark.parametrize("layout", ["cpu:2", "nvidia:2,cpu:1"])
+def test_hundreds_of_groups_leave_nothing_behind(layout):
+    run(layout, _churn)
+
+
+def _many_open_groups(job):
+    comm, me, x = job.comm(), psutil.Process(), data(job.rank, 500_000)
+    before, want = me.memory_info().rss, reduced(2, x.size)
+    for group in [comm.subgroup([0, 1]) for _ in range(300)]:
+        group.all_reduce(x, out=(out := np.empty_like(x)))
+        assert (out == want).all()
+    assert me.memory_info().rss - before < 100 * pool.MIB
+
+
+def test_open_groups_share_one_pool():
+    run("cpu:2", _many_open_groups)
+
+
+def _idle(job):
+    def activity():
+        threads = (psutil.Process(thread.id) for thread in psutil.Process().threads())
+        return sum(thread.num_ctx_switches().voluntary for thread in threads), time.process_time()
+
+    job.comm().all_reduce(np.ones(100_000))
+    time.sleep(0.5)
+    before = activity()
+    time.sleep(1)
+    wake_ups, seconds = np.subtract(activity(), before)
+    job.meet("measured")
+    assert wake_ups < 5
+    assert seconds < 0.2  # A thread that spins never sleeps, and so never wakes.
+
+
+def test_an_idle_rank_does_not_wake():
+    run("cpu:2,nvidia:2", _idle)
+
+
+ENDS_ABRUPTLY = """
+import torch, torch.distributed as dist
+dist.init_process_group("hetccl")
+x = torch.ones(100_000)
+dist.all_reduce(x, async_op=True).get_future().wait()
+assert (x == dist.get_world_size()).all()
+dist.irecv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size()).get_future()
+"""
+
+
+@pytest.mark.parametrize("layout", ["cpu:2", "nvidia:2,ascend:1"])
+def test_a_script_may_end_without_destroying_its_group(layout):
+    for outcome in by_hand(layout, ["-c", ENDS_ABRUPTLY]):
+        assert outcome.returncode == 0, outcome.stderr
+        assert "Traceback" not in outcome.stderr
+
+
+def _cannot_start(job):
+    words = (
+        "HETCCL_VENDOR is 'intel'" if job.rank == 1 else "^rank 1 could not start: HETCCL_VENDOR"
+    )
+    job.meet("imported")
+    with pytest.raises(hetccl.HetcclError, match=words):
+        job.comm(timeout=3600)
+
+
+def test_a_rank_that_cannot_start_tells_the_others():
+    run(ranks_of("cpu,intel,cpu"), _cannot_start, deadline=30)
+
+
+def _other_version(job):
+    if job.rank:
+        sys.modules["hetccl.membership"].PROTOCOL += 1
+    with pytest.raises(hetccl.MismatchError, match=f"rank {1 - job.rank} speaks hetccl protocol"):
+        job.comm()
+
+
+def test_another_protocol_is_refused_by_name():
+    run("cpu:2", _other_version)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("HETCCL_VENDOR", "intel", "one of nvidia, amd, ascend, cpu"),
+        ("HETCCL_EMULATE", "maybe", "one of 0, 1"),
+        ("HETCCL_EMULATE", "1", "needs HETCCL_VENDOR"),
+        ("HETCCL_TRANSPORT", "udp", "one of auto, tcp, rdma"),
+        ("HETCCL_TRANSPORT", "rdma", "auto or tcp"),
+        ("HETCCL_DEBUG", "loud", "info, debug"),
+        ("HETCCL_NIC_GBPS", "nan", "a number above 0"),
+    ],
+)
+def test_a_bad_setting_gets_one_line_with_the_fix(monkeypatch, name, value, words):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(hetccl.UsageError, match=f"^[^\n]*{name}[^\n]*{words}[^\n]*$"):
+        Settings.from_env()
+
+
+def test_from_env_outside_a_job():
+    with pytest.raises(hetccl.UsageError, match="torchrun or srun"):
+        hetccl.Communicator.from_env()
+
+
+def test_importing_hetccl_loads_nothing_heavy():
+    code = "import hetccl, hetccl.cli.main, sys; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=os.sep)

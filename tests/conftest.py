@@ -1,0 +1,14 @@
+import os
+
+import pytest
+from hosts import hosts
+
+pytest.register_assert_rewrite("definitions")
+
+
+@pytest.fixture
+def two_hosts():
+    if os.geteuid() and not os.environ.get("CI"):
+        pytest.skip("making network namespaces needs root")
+    with hosts(2) as pair:
+        yield pair

@@ -1,0 +1,134 @@
+"""An engine whose peer is this test, writing frames by hand."""
+
+import secrets
+import socket
+import struct
+
+import numpy as np
+import pytest
+
+from hetccl.engine import _native
+from hetccl.engine.schedule import Region, Space
+
+FRAME = struct.Struct("<II7Q")  # Type, payload, group, epoch, sequence, tag, digest, size, claim.
+EAGER, OFFER, GRANT, DATA, ACK, CREDIT, BALLOT, VERDICT, INQUIRY, FAILURE, GOODBYE = range(11)
+GROUP, EPOCH, PIECE, GUARD = 77, 3, 256 << 10, 4096
+DIGEST = 0xCBF29CE484222325  # Of the empty signature.
+
+
+class Peer:
+    def __init__(self):
+        node = secrets.randbits(63)
+        self.engine = _native.Engine.start(node, 1 << 20)
+        self.group = self.engine.open(
+            id=GROUP, epoch=EPOCH, rank=0, nodes=[node, 1], island=[0], parent=1, is_root=True,
+            children=[], board_fd=-1, slot_bytes=0, timeout=30,
+        )  # fmt: skip
+        self.control, self.rails = self._attach(True), [self._attach(False), self._attach(False)]
+
+    def _attach(self, control):
+        ours, theirs = socket.socketpair()
+        theirs.setblocking(False)
+        ours.settimeout(30)
+        self.engine.attach(1, theirs.detach(), control)
+        return ours
+
+    def start(self, nbytes, sends=False):
+        self.memory = np.zeros(nbytes + GUARD, "uint8")
+        program = _native.Program("", 0)
+        program.add_message(sends, 1, 0, Region(Space.OUTPUT, 0, nbytes), 0, [])
+        return self.group.submit(program, 0, self.memory.ctypes.data, None, None, False)
+
+    def write(self, sock, kind, payload=b"", size=0, length=None, epoch=EPOCH, tag=0):
+        length = len(payload) if length is None else length
+        sock.sendall(FRAME.pack(kind, length, GROUP, epoch, 0, tag, DIGEST, size, 0) + payload)
+
+    def expect(self, kind):
+        assert FRAME.unpack(self.control.recv(FRAME.size))[0] == kind
+
+    def offer(self, nbytes):
+        operation = self.start(nbytes)
+        self.write(self.control, OFFER, size=nbytes)
+        self.expect(GRANT)
+        return operation
+
+    def assert_cut_off(self, operation):
+        assert operation.wait(30)
+        assert self.group.failure().cause is _native.Cause.died
+        assert not self.memory.any()
+
+
+@pytest.fixture
+def peer():
+    peer = Peer()
+    yield peer
+    peer.group.close()
+    for sock in (peer.control, *peer.rails):
+        sock.close()
+    peer.engine.stop()
+
+
+def test_pieces_arrive_in_any_order_on_any_rail_and_count_once(peer):
+    operation = peer.offer(PIECE + 10)
+    for _ in range(2):
+        peer.write(peer.rails[0], DATA, b"b" * 10, size=PIECE)
+    assert not operation.wait(0.05)
+    peer.write(peer.rails[1], DATA, b"a" * PIECE)
+    peer.expect(ACK)
+    assert operation.wait(30) and not operation.failed
+    assert peer.memory.tobytes() == b"a" * PIECE + b"b" * 10 + bytes(GUARD)
+
+
+def test_traffic_of_another_epoch_is_dropped(peer):
+    operation = peer.start(3)
+    peer.write(peer.control, EAGER, b"old", size=3, epoch=EPOCH - 1)
+    peer.write(peer.control, EAGER, b"new", size=3)
+    assert operation.wait(30)
+    assert peer.memory[:3].tobytes() == b"new"
+
+
+@pytest.mark.parametrize(
+    ("offset", "length"),
+    [(0, 2**32 - 1), (PIECE, 11), (2 * PIECE, 10), (5, PIECE), (2**64 - PIECE, 10)],
+)
+def test_a_piece_outside_its_message_cuts_the_link(peer, offset, length):
+    operation = peer.offer(PIECE + 10)
+    peer.write(peer.rails[0], DATA, b"x" * 11, size=offset, length=length)
+    peer.assert_cut_off(operation)
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "size"),
+    [(EAGER, 2**31, 2**31), (EAGER, 4, 8), (FAILURE, 2**20, 0), (99, 0, 0), (DATA, 8, 0)],
+)
+def test_a_malformed_frame_cuts_the_link(peer, kind, length, size):
+    operation = peer.start(8)
+    assert not operation.wait(0.05)
+    peer.write(peer.control, kind, b"x" * 8, size=size, length=length)
+    peer.assert_cut_off(operation)
+
+
+def test_a_peer_cannot_send_more_than_its_credit(peer):
+    operation = peer.start(8)
+    for tag in range(1, 5):
+        peer.write(peer.control, EAGER, b"x" * 65536, size=65536, tag=tag)
+    peer.assert_cut_off(operation)
+
+
+def test_an_early_ack_does_not_free_a_buffer_that_is_being_sent(peer):
+    operation = peer.start(40 * PIECE, sends=True)
+    peer.expect(OFFER)
+    peer.write(peer.control, GRANT)
+    peer.write(peer.control, ACK)
+    peer.assert_cut_off(operation)
+
+
+def test_a_failed_group_no_longer_touches_its_arrays(peer):
+    operation = peer.offer(PIECE)
+    peer.write(peer.rails[0], DATA, b"", length=PIECE)
+    assert not operation.wait(0.05)
+    peer.group.fail(_native.Cause.aborted, "")
+    peer.rails[0].sendall(b"x" * PIECE)
+    peer.write(peer.rails[0], 99)
+    assert peer.rails[0].recv(1) == b""  # So all that came before has been read.
+    assert operation.failed and not peer.memory.any()

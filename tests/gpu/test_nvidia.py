@@ -1,0 +1,135 @@
+"""Real NCCL ranks that share one NVIDIA GPU, beside `cpu` ranks. This tests results, not speed."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+from definitions import (
+    REDUCTIONS,
+    assert_equal,
+    check_moves,
+    check_reductions,
+    data,
+    reduced,
+    tensor,
+)
+from jobs import ranks_of, run
+from training import check_ddp
+
+import hetccl
+
+pytestmark = pytest.mark.gpu
+
+# NCCL refuses two ranks on one device unless it takes them for different hosts.
+SHARING = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_MAX_CTAS": "2",
+    "HETCCL_EMULATE": "0",
+}
+MIXED = "nvidia:2,cpu:2"
+SLOW_KERNEL_CYCLES = 2_000_000_000
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _require_a_gpu():
+    assert torch.cuda.device_count(), "these tests need an NVIDIA GPU and a CUDA build of torch"
+
+
+def on_gpu(layout, body, **options):
+    """What follows an `@` in the layout names an island of its own."""
+    ranks = ranks_of(layout)
+    for index, rank in enumerate(ranks):
+        rank.update(SHARING, NCCL_HOSTID=f"rank{index}", HETCCL_ISLAND=rank["HETCCL_HOSTID"])
+    return run(ranks, body, deadline=180, **options)
+
+
+def device_of(job):
+    return "cuda" if job.vendor == "nvidia" else "cpu"
+
+
+def _collectives(job):
+    comm = job.comm()
+    for index, count in enumerate([0, 3, 1001, 1_000_003]):
+        check_reductions(comm, count, device=device_of(job), root=index % job.size)
+        check_moves(comm, count, device=device_of(job), root=index % job.size)
+    check_reductions(comm, 1001)  # Host tensors, on every rank.
+    comm.all_reduce(x := data(job.rank, 1001))
+    assert (x == reduced(job.size, 1001)).all()
+    comm.barrier()
+
+
+@pytest.mark.parametrize("layout", ["nvidia:2", MIXED, "nvidia:2@a,nvidia:1@b,cpu:1"])
+def test_every_collective(layout):
+    on_gpu(layout, _collectives)
+
+
+def _reductions(job):
+    comm = job.comm()
+    for dtype, op in REDUCTIONS:
+        comm.all_reduce(x := tensor(data(job.rank, 70_001, dtype, op), dtype, device_of(job)), op)
+        assert_equal(x, reduced(job.size, 70_001, dtype, op), op)
+    comm.barrier()
+
+
+def test_every_type_and_operation():
+    on_gpu("nvidia:2@a,nvidia:1@b,cpu:1", _reductions)
+
+
+def _streams(job):
+    comm, count = job.comm(), 1_000_000
+    source = tensor(data(job.rank, count), device=device_of(job))
+    comm.all_reduce(source.clone()).synchronize()
+    if job.vendor == "cpu":
+        comm.all_reduce(source)
+    else:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.zeros_like(source)
+            torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+            work = comm.all_reduce(x.copy_(source))
+            assert not work.done()
+            torch.erfinv(source)  # The first launch of a kernel, while the stream is held.
+            assert_equal(x, reduced(job.size, count))
+    comm.barrier()
+
+
+def test_a_call_is_ordered_on_the_callers_stream():
+    on_gpu(MIXED, _streams)
+
+
+def _ddp(job):
+    job.init_torch()
+    check_ddp(device_of(job))
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp_equals_one_process():
+    on_gpu(MIXED, _ddp)
+
+
+def _faults(job):
+    def ones(count):
+        return torch.ones(count, device=device_of(job))
+
+    with job.comm() as comm, pytest.raises(hetccl.MismatchError, match=r"^rank 1 called"):
+        comm.all_reduce(ones(500_000 + (job.rank == 1))).synchronize()
+    comm = job.comm()
+    comm.all_reduce(x := ones(500_000)).synchronize()
+    assert_equal(x, np.full(500_000, job.size))
+    job.meet("healthy")
+    if job.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises((hetccl.PeerLostError, hetccl.VendorError)):
+        comm.all_reduce(x).synchronize()
+    assert ones(3).sum() == 3  # The device still works.
+
+
+def test_a_mismatch_and_a_death_raise_and_free_the_device():
+    on_gpu(MIXED, _faults, may_die=[1])

@@ -1,0 +1,106 @@
+"""Runs a function as the ranks of a job, each in a process of its own."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+import hetccl
+
+DEADLINE = 120
+
+# A fork server spares each rank its imports, and has none of the test process's threads.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["pytest", "hetccl.torch_backend"])
+
+
+def ranks_of(layout):
+    """The settings of each rank in a layout such as "nvidia:2,cpu:1@other". `@` names a host."""
+    ranks = []
+    for entry in layout.split(","):
+        entry, _, host = entry.partition("@")
+        vendor, _, count = entry.partition(":")
+        settings = {"HETCCL_VENDOR": vendor, "HETCCL_EMULATE": "1", "HETCCL_HOSTID": host}
+        ranks += (dict(settings) for _ in range(int(count or 1)))
+    return ranks
+
+
+class Job:
+    def __init__(self, rank, size, path):
+        self.rank, self.size, self.vendor = rank, size, os.environ["HETCCL_VENDOR"]
+        self.store = dist.FileStore(path, -1)
+        self.store.set_timeout(timedelta(seconds=DEADLINE))
+
+    def comm(self, timeout=60):
+        return hetccl.Communicator(self.store, self.rank, self.size, timeout=timeout)
+
+    def init_torch(self, timeout=60):
+        dist.init_process_group(
+            "hetccl", None, timedelta(seconds=timeout), self.size, self.rank, self.store
+        )
+
+    def signal(self, name):
+        """With `await_signal`, orders ranks without hetccl."""
+        self.store.set(f"signal/{name}", "")
+
+    def await_signal(self, name):
+        self.store.wait([f"signal/{name}"])
+
+    def meet(self, name, ranks=None):
+        self.signal(f"{name}/{self.rank}")
+        for rank in range(self.size) if ranks is None else ranks:
+            self.await_signal(f"{name}/{rank}")
+
+
+def _main(body, arguments, settings, place, pipe):
+    try:
+        os.environ.update({"HETCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", **settings})
+        torch.set_num_threads(1)
+        pipe.send((None, body(Job(*place), *arguments)))
+    except BaseException:
+        pipe.send((traceback.format_exc(), None))
+
+
+def run(layout, body, *arguments, may_die=(), deadline=DEADLINE):
+    """What `body(job, *arguments)` returned on each rank. A rank exits as soon as it has, with no
+    clean-up, so every job also shows that this costs the others nothing."""
+    ranks = ranks_of(layout) if isinstance(layout, str) else layout
+    processes, pipes, results, failures = [], {}, [None] * len(ranks), []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank, settings in enumerate(ranks):
+                reader, writer = CONTEXT.Pipe(duplex=False)
+                place = (rank, len(ranks), f"{folder}/store")
+                process = CONTEXT.Process(
+                    target=_main, args=(body, arguments, settings, place, writer)
+                )
+                process.start()
+                writer.close()
+                processes.append(process)
+                pipes[reader] = rank
+            end = time.monotonic() + deadline
+            while set(pipes.values()) - set(may_die):
+                if not (ready := wait(list(pipes), end - time.monotonic())):
+                    failures.append(f"ranks {sorted(pipes.values())} did not finish")
+                    break
+                for pipe in ready:
+                    rank = pipes.pop(pipe)
+                    try:
+                        failure, results[rank] = pipe.recv()
+                    except EOFError:
+                        failure = None if rank in may_die else "it died"
+                    if failure:
+                        failures.append(f"rank {rank}: {failure}")
+                        end = min(end, time.monotonic() + 3)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    assert not failures, "\n".join(failures)
+    return results

@@ -1,0 +1,129 @@
+"""The checker finds each kind of fault that is planted in a right schedule."""
+
+from dataclasses import replace
+
+import pytest
+from clusters import TINY, cluster_of, collective, plan_all
+
+from hetccl.engine.datatypes import FLOAT32, Op, Reduction
+from hetccl.engine.schedule import Call, Combine, Copy, Fill, Recv, Send, Space, Step
+from hetccl.topology import pipeline
+from hetccl.topology.checker import ScheduleError, check
+from hetccl.topology.collective import Kind
+
+DEVICES = cluster_of(("nvidia", 3), ("amd", 2))
+CALL = collective(Kind.ALL_REDUCE, 96)
+
+
+def assert_caught(words, schedules, cluster=DEVICES, call=CALL):
+    with pytest.raises(ScheduleError, match=words):
+        check(cluster, [call] * cluster.size, schedules)
+
+
+def altered(kind, change, ranks=(0,), cluster=DEVICES, call=CALL, where=lambda action: True):
+    """The right schedules, with the first step of a kind changed on some ranks."""
+    schedules = plan_all(cluster, call, TINY)
+    check(cluster, [call] * cluster.size, schedules)
+    for rank in ranks:
+        steps = list(schedules[rank].steps)
+        index = next(
+            i for i, s in enumerate(steps) if isinstance(s.action, kind) and where(s.action)
+        )
+        steps[index] = change(steps[index])
+        schedules[rank] = replace(schedules[rank], steps=tuple(steps))
+    return schedules
+
+
+def with_fields(**fields):
+    return lambda step: step._replace(action=replace(step.action, **fields))
+
+
+def test_a_missing_wait():
+    assert_caught("race", altered(Send, lambda step: step._replace(after=())))
+
+
+def test_a_message_that_nobody_sends():
+    assert_caught("deadlock", altered(Recv, with_fields(tag=999)))
+
+
+def test_a_call_on_the_wrong_communicator():
+    cluster = replace(
+        DEVICES, islands=(replace(DEVICES.islands[0], border=(0, 1)), DEVICES.islands[1])
+    )
+    schedules = altered(
+        Call, with_fields(on_border=False), cluster=cluster, where=lambda a: a.on_border
+    )
+    assert_caught("deadlock", schedules, cluster)
+
+
+def test_ranks_that_launch_in_different_orders():
+    cluster, call = cluster_of(("nvidia", 2)), collective(Kind.ALL_REDUCE, 8)
+    schedules = plan_all(cluster, call)
+    vote, reduce = schedules[0].steps
+    other = Step(replace(reduce.action, how=Reduction(FLOAT32, Op.MAX)), (), True)
+    orders = [(vote, reduce, other), (vote, other, reduce)]
+    schedules = [replace(s, steps=steps) for s, steps in zip(schedules, orders, strict=True)]
+    assert_caught("launch different calls", schedules, cluster, call)
+
+
+def test_a_cycle_of_waits(monkeypatch):
+    monkeypatch.setattr(pipeline, "LAG", 0)
+    cluster = cluster_of(("nvidia", 1), ("amd", 1))
+    schedules = plan_all(cluster, CALL, TINY)
+    for rank, schedule in enumerate(schedules):  # Each receives only once it has sent.
+        steps = list(schedule.steps)
+        send = next(i for i, step in enumerate(steps) if isinstance(step.action, Send))
+        steps[send + 1] = steps[send + 1]._replace(after=(*steps[send + 1].after, send))
+        schedules[rank] = replace(schedule, steps=tuple(steps))
+    assert_caught("deadlock: each waits", schedules, cluster)
+
+
+def test_a_forgotten_identity():
+    assert_caught(
+        "wrong result",
+        altered(Fill, lambda step: step._replace(action=Copy(*[step.action.dst] * 2))),
+    )
+
+
+def test_an_input_that_counts_twice():
+    cluster = cluster_of(("cpu", 1), ("cpu", 1))
+
+    def double(step):
+        return with_fields(sources=step.action.sources[:1] + step.action.sources)(step)
+
+    assert_caught("wrong result", altered(Combine, double, cluster=cluster), cluster)
+
+
+def test_an_average_over_the_wrong_number():
+    call = CALL._replace(op=Op.AVG)
+    assert_caught("wrong result", altered(Combine, with_fields(divisor=3), call=call), call=call)
+
+
+def test_the_host_touching_device_memory():
+    def unstaged(step):
+        return with_fields(src=step.action.src._replace(space=Space.INPUT))(step)
+
+    assert_caught("host touches device memory", altered(Send, unstaged))
+
+
+def test_a_buffer_that_is_too_small():
+    schedules = plan_all(DEVICES, CALL, TINY)
+    assert_caught("out of bounds", [replace(s, scratch_bytes=8) for s in schedules])
+
+
+def test_vendors_that_each_finish_the_same_element():
+    cluster, exact = (
+        cluster_of(("nvidia", 1), ("amd", 1)),
+        CALL._replace(dtype=FLOAT32._replace(name="int32")),
+    )
+    how = Reduction(FLOAT32, Op.SUM)
+    schedules = [
+        replace(
+            s,
+            steps=tuple(
+                with_fields(how=how)(t) if isinstance(t.action, Combine) else t for t in s.steps
+            ),
+        )
+        for s in plan_all(cluster, exact)
+    ]
+    assert_caught("different bits", schedules, cluster)

@@ -1,0 +1,85 @@
+"""What plans cost: traffic, hops and calls."""
+
+import pytest
+from clusters import GIGABIT, cluster_of, collective, plan_all
+
+from hetccl.engine.datatypes import INT32
+from hetccl.engine.program import compile_for_device
+from hetccl.engine.schedule import Call, Recv, Send, Vote
+from hetccl.topology.checker import check
+from hetccl.topology.collective import Kind
+
+S = 48 << 20
+EIGHT_AND_EIGHT = cluster_of(("nvidia", 8), ("amd", 8), rate=8 * 400 * GIGABIT)
+
+
+def sent(schedule):
+    return sum(step.action.src.nbytes for step in schedule.steps if isinstance(step.action, Send))
+
+
+def sent_by_island(cluster, call):
+    schedules = plan_all(cluster, call)
+    return [sum(sent(schedules[rank]) for rank in island.ranks) for island in cluster.islands]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        [("nvidia", 2), ("amd", 2)],
+        [("nvidia", 3), ("amd", 1)],
+        [("nvidia", 5), ("ascend", 3), ("cpu", 2)],
+        [("cpu", 1)] * 6,
+    ],
+)
+def test_all_reduce_sends_the_least_from_every_border_rank(shape):
+    cluster, call, islands = cluster_of(*shape), collective(Kind.ALL_REDUCE, S // 4), len(shape)
+    least = 2 * S * (islands - 1) / islands
+    for rank, schedule in enumerate(plan_all(cluster, call)):
+        assert sent(schedule) == pytest.approx(
+            least / len(cluster.island_of[rank].border), rel=0.01
+        )
+
+
+@pytest.mark.parametrize("kind", [Kind.REDUCE_SCATTER, Kind.ALL_GATHER])
+def test_the_halves_of_all_reduce_send_half(kind):
+    cluster = cluster_of(("nvidia", 2), ("amd", 2), ("cpu", 2))
+    assert sent_by_island(cluster, collective(kind, S // 4 // 6)) == [S * 2 // 3] * 3
+
+
+@pytest.mark.parametrize("kind", [Kind.BROADCAST, Kind.REDUCE])
+def test_no_island_sends_a_rooted_message_twice(kind):
+    cluster = cluster_of(*[("nvidia", 2)] * 4)
+    assert max(sent_by_island(cluster, collective(kind, S // 4))) == pytest.approx(S, rel=0.01)
+
+
+def test_a_remote_partial_lands_beside_the_rank_that_holds_the_local_one():
+    schedules = plan_all(cluster_of(("nvidia", 2), ("amd", 2)), collective(Kind.ALL_REDUCE, S // 4))
+    receives = [step.action for step in schedules[0].steps if isinstance(step.action, Recv)]
+    assert {recv.peer for recv in receives if recv.tag % 2 == 0} == {3}  # Partials.
+    assert {recv.peer for recv in receives if recv.tag % 2 == 1} == {2}  # Results.
+
+
+@pytest.mark.parametrize(("exact", "crossings"), [(True, 1), (False, 2)])
+def test_a_small_all_reduce_takes_the_fewest_hops(exact, crossings):
+    call = collective(Kind.ALL_REDUCE, 256)
+    schedules = plan_all(EIGHT_AND_EIGHT, call._replace(dtype=INT32) if exact else call)
+    sends = [step.action for s in schedules for step in s.steps if isinstance(step.action, Send)]
+    assert len(sends) == 2
+    assert len({send.tag for send in sends}) == crossings
+
+
+def test_one_island_is_one_call():
+    for schedule in plan_all(cluster_of(("nvidia", 8)), collective(Kind.ALL_REDUCE, 1 << 28)):
+        assert [type(step.action) for step in schedule.steps] == [Vote, Call]
+
+
+@pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER])
+def test_a_gibibyte_on_fast_links_takes_few_calls(kind):
+    call = collective(kind, (1 << 28) // (1 if kind is Kind.ALL_REDUCE else 16))
+    for schedule in plan_all(EIGHT_AND_EIGHT, call):
+        assert compile_for_device(schedule, "").calls <= 500
+
+
+def test_a_full_size_plan_is_proved():
+    call = collective(Kind.ALL_REDUCE, 1 << 28)
+    check(EIGHT_AND_EIGHT, [call] * 16, plan_all(EIGHT_AND_EIGHT, call))
