@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := border cli engine topology vendors
+NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
+BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
+
+.PHONY: bench test test-gpu benchmarks lint format install clean
+
+bench: install
+	$(BIN)/hetccl bench --vendors nvidia,amd
+
+test: install
+	$(BIN)/pytest
+
+# Needs root, for the network namespaces.
+benchmarks: install
+	$(BIN)/python benchmarks/run.py
+
+# Offline: builds against the packages that $(PYTHON) already has, and installs nothing into it.
+test-gpu:
+	rm -rf build/gpu/site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation \
+	  --config-settings build-dir=build/gpu/cmake --target build/gpu/site .
+	PYTHONPATH=$(CURDIR)/build/gpu/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -P -m pytest -m gpu --timeout 200 --session-timeout 360 tests/gpu
+
+# mypy and import-linter cannot follow the folders into the package, so they get a tree of links.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/lint && mkdir -p build/lint
+	cp -rs $(CURDIR)/hetccl build/lint/
+	cp -rs $(addprefix $(CURDIR)/,$(PACKAGES)) build/lint/hetccl/
+	cp -rs $(CURDIR)/benchmarks build/lint/
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy hetccl benchmarks
+	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(NATIVE)
+
+install: .venv/installed
+
+.venv/installed: .venv/created $(BUILD_FILES) $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
+	touch $@
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 nanobind scikit-build-core cmake ninja
+	touch $@
+
+clean:
+	rm -rf .venv build

@@ -1,0 +1,60 @@
+"""Test hosts: network namespaces, joined by veth pairs. Needs root, and iproute2."""
+
+import contextlib
+import ctypes
+import json
+import os
+import secrets
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_CLONE_NEWNET = 0x40000000
+MTU = 9000
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+
+    def run(self, command: str) -> str:
+        words = ["ip", "netns", "exec", self.name, *command.split()]
+        return subprocess.run(
+            words, check=True, stdout=subprocess.PIPE, text=True, timeout=30
+        ).stdout
+
+    def add_address(self, nic: str, address: str) -> None:
+        self.run(f"ip address add {address} dev {nic}{' nodad' * (':' in address)}")
+
+    def shape(self, nic: str, mbit: int) -> None:
+        self.run(f"tc qdisc replace dev {nic} root tbf rate {mbit}mbit burst 512k latency 20ms")
+
+    def sent_bytes(self, nic: str) -> int:
+        """On the wire, with every packet's headers. Only a shaped NIC counts those."""
+        return int(json.loads(self.run(f"tc -s -j qdisc show dev {nic}"))[0]["bytes"])
+
+    def enter(self) -> None:
+        """Move the calling thread, and those that it starts later, onto this host."""
+        with open(f"/run/netns/{self.name}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def cable(a: Host, a_nic: str, b: Host, b_nic: str, *addresses: tuple[str, str]) -> None:
+    a.run(f"ip link add {a_nic} mtu {MTU} type veth peer name {b_nic} mtu {MTU} netns {b.name}")
+    for side, (host, nic) in enumerate(((a, a_nic), (b, b_nic))):
+        for pair in addresses:
+            host.add_address(nic, pair[side])
+        host.run(f"ip link set {nic} up")
+
+
+@contextlib.contextmanager
+def hosts(count: int) -> Iterator[list[Host]]:
+    """Each has only loopback at first, and no route to anywhere."""
+    with contextlib.ExitStack() as cleanup:
+        made = [Host(f"hetccl-{secrets.token_hex(4)}") for _ in range(count)]
+        for host in made:
+            subprocess.run(["ip", "netns", "add", host.name], check=True, timeout=30)
+            cleanup.callback(subprocess.run, ["ip", "netns", "delete", host.name], timeout=30)
+            host.run("ip link set lo up")
+        yield made

@@ -1,0 +1,176 @@
+"""Measures the figures in docs/benchmarks.md. Arguments: some of wire, host, memory and calls."""
+
+import logging
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from hosts import Host, cable, hosts
+
+from hetccl.cli.processes import run_ranks
+from hetccl.engine.datatypes import FLOAT32, Op
+from hetccl.engine.program import compile_for_device
+from hetccl.topology.cluster import Cluster, Island
+from hetccl.topology.collective import Collective, Kind
+from hetccl.topology.planner import plan
+from hetccl.vendors import CAPABILITIES
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MBIT, WIRE_BYTES, REPEATS = 1000, 32 * MIB, 5
+VENDORS = {"n": "nvidia", "a": "amd", "c": "cpu"}
+
+Groups = dict[str, Any]
+
+
+def job(layout: str, body: Callable[[Groups], Any], on: Sequence[Host] = ()) -> list[Any]:
+    """Run a rank for each letter. With hosts, each vendor's ranks are on one of their own."""
+
+    def main(store: Any, rank: int, size: int) -> Any:
+        if on:
+            on[layout[rank] != layout[0]].enter()
+            os.environ.update(HETCCL_SOCKET_IFNAME="rail", GLOO_SOCKET_IFNAME="rail0")
+        torch.set_num_threads(1)
+        logging.getLogger("hetccl").setLevel(logging.ERROR)  # The tables say what is emulated.
+        before = memory("VmRSS")
+        dist.init_process_group("hetccl", None, timedelta(minutes=2), size, rank, store)
+        return body(
+            {"hetccl": dist.group.WORLD, "gloo": dist.new_group(backend="gloo"), "rss": before}
+        )
+
+    settings = [{"HETCCL_VENDOR": VENDORS[letter], "HETCCL_EMULATE": "1"} for letter in layout]
+    return run_ranks(settings, main)
+
+
+def memory(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * KIB for line in lines if line.startswith(field))
+
+
+def checked(collective: str, nbytes: int, group: Any) -> Callable[[], object]:
+    """The call, once it has given the right result on data that differs by rank and position."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    base = torch.arange(nbytes // 4, dtype=torch.int32).remainder_(1021).float()
+    blocks, total = base.view(size, -1), size * (size + 1) // 2
+    if collective == "all_reduce":
+        out, want = base * (rank + 1), base * total
+        call = partial(dist.all_reduce, out, group=group)
+    elif collective == "reduce_scatter":
+        out, want = torch.empty_like(blocks[0]), blocks[rank] * total
+        call = partial(dist.reduce_scatter_single, out, base * (rank + 1), group=group)
+    else:
+        out, want = torch.empty_like(base), (blocks + torch.arange(size)[:, None]).flatten()
+        call = partial(dist.all_gather_single, out, blocks[rank] + rank, group=group)
+    call()
+    if not torch.equal(out, want):
+        raise RuntimeError(f"{collective} of {nbytes} bytes gave a wrong result")
+    return call
+
+
+def timed(call: Callable[[], object], iterations: int) -> float:
+    """Seconds a call, on the slowest rank."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(iterations):
+        call()
+    seconds = torch.tensor((time.perf_counter() - start) / iterations)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+
+
+def wire() -> None:
+    def body(pair: list[Host], collective: str, groups: Groups) -> dict[str, Any]:
+        calls = {name: checked(collective, WIRE_BYTES, groups[name]) for name in ("hetccl", "gloo")}
+        runs: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
+        for _ in range(REPEATS):
+            for name, call in calls.items():
+                before = [host.sent_bytes("rail0") for host in pair if dist.get_rank() == 0]
+                seconds = timed(call, 3)
+                sent = (host.sent_bytes("rail0") - n for host, n in zip(pair, before, strict=False))
+                runs[name].append((seconds, max(sent, default=0) / 3 / WIRE_BYTES))
+        return runs
+
+    print(f"\nEmulated nvidia + amd, one {MBIT} Mb/s link, S = {WIRE_BYTES // MIB} MiB of fp32\n")
+    print("| Collective | Ranks | hetccl, of the wire | Sent each way | Gloo, of the wire | Sent |")
+    print("|---|---|---|---|---|---|")
+    shapes = {"2+2": "nnaa", "3+1": "nnna", "4+4": "nnnnaaaa", "2+2 interleaved": "nana"}
+    cases = [("all_reduce", shape) for shape in shapes]
+    with hosts(2) as pair:
+        cable(pair[0], "rail0", pair[1], "rail0", ("10.77.0.1/24", "10.77.0.2/24"))
+        for host in pair:
+            host.shape("rail0", MBIT)
+        for collective, shape in [*cases, ("reduce_scatter", "2+2"), ("all_gather", "2+2")]:
+            least = WIRE_BYTES * (1 if collective == "all_reduce" else 0.5) / (MBIT * 1e6 / 8)
+            cells = [collective, shape]
+            for runs in job(shapes[shape], partial(body, pair, collective), pair)[0].values():
+                cells.append(spread([least / seconds for seconds, _ in runs]))
+                cells.append(f"{max(sent for _, sent in runs):.3f} S")
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def host() -> None:
+    def body(nbytes: int, iterations: int, groups: Groups) -> list[list[float]]:
+        calls = [checked("all_reduce", nbytes, groups[name]) for name in ("hetccl", "gloo")]
+        return [[timed(call, iterations) * 1e6 for call in calls] for _ in range(REPEATS)]
+
+    print("\nTwo cpu ranks on one host, fp32 all-reduce\n")
+    print("| Size | hetccl, us | Gloo, us | Ratio |\n|---|---|---|---|")
+    for name, nbytes, iterations in (
+        ("1 KiB", KIB, 500),
+        ("1 MiB", MIB, 100),
+        ("128 MiB", 128 * MIB, 4),
+    ):
+        runs = job("cc", partial(body, nbytes, iterations))[0]
+        ours, gloo = (spread(column, 0) for column in zip(*runs, strict=True))
+        print(f"| {name} | {ours} | {gloo} | {spread([b / a for a, b in runs], 1)} |", flush=True)
+
+
+def extra_memory() -> None:
+    def body(groups: Groups) -> int:
+        x = torch.full((GIB // 4,), dist.get_rank() + 1.0)
+        dist.all_reduce(x)
+        if not x.min() == x.max() == sum(range(dist.get_world_size() + 1)):
+            raise RuntimeError("the all-reduce gave a wrong result")
+        return int(memory("VmHWM") - groups["rss"] - GIB)
+
+    print("\nPeak resident memory of a rank, less the tensor and torch, for a 1 GiB all-reduce\n")
+    print("| Ranks | Extra, MiB |\n|---|---|")
+    for name, layout in (("Emulated nvidia + amd, 2+2", "nnaa"), ("Two cpu ranks", "cc")):
+        print(f"| {name} | {max(job(layout, body)) / MIB:.0f} |", flush=True)
+
+
+def calls() -> None:
+    """Counted in the plan. A test checks this way of counting against the emulation's."""
+    halves = {"nvidia": tuple(range(8)), "amd": tuple(range(8, 16))}
+    cluster = Cluster(
+        tuple(Island(v, CAPABILITIES[v], r, r, 8 * 400e9 / 8) for v, r in halves.items())
+    )
+    print("\nVendor and runtime calls a rank, planned for 8+8 devices with 400 Gb/s each, 1 GiB\n")
+    print("| Collective | Calls |\n|---|---|")
+    for call in (
+        Collective(Kind.ALL_REDUCE, FLOAT32, GIB // 4, Op.SUM),
+        Collective(Kind.REDUCE_SCATTER, FLOAT32, GIB // 64, Op.SUM),
+        Collective(Kind.ALL_GATHER, FLOAT32, GIB // 64),
+    ):
+        plans = (compile_for_device(plan(cluster, call, rank), "") for rank in range(16))
+        print(f"| {call.kind} | {max(compiled.calls for compiled in plans)} |")
+
+
+if __name__ == "__main__":
+    parts = {"wire": wire, "host": host, "memory": extra_memory, "calls": calls}
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        sys.exit(f"there is no benchmark {unknown.pop()!r}; use some of {', '.join(parts)}")
+    for part in sys.argv[1:] or parts:
+        parts[part]()
