@@ -24,6 +24,7 @@ test-gpu:
 	PYTHONPATH=$(CURDIR)/build/gpu/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -P -m pytest -m gpu --timeout 200 --session-timeout 360 tests/gpu
 
 # mypy and import-linter cannot follow the folders into the package, so they get a tree of links.
+# -S keeps the editable install from hiding that tree.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,7 +34,8 @@ lint: install
 	cp -rs $(addprefix $(CURDIR)/,$(PACKAGES)) build/lint/hetccl/
 	cp -rs $(CURDIR)/benchmarks build/lint/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy hetccl benchmarks
-	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/lint && PYTHONPATH=.:$$(echo ../../.venv/lib/*/site-packages) \
+	  ../../$(BIN)/python -S ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 format: install
 	$(BIN)/ruff format .
