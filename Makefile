@@ -35,7 +35,7 @@ lint: install
 	cp -rs $(CURDIR)/benchmarks build/lint/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy hetccl benchmarks
 	cd build/lint && PYTHONPATH=.:$$(echo ../../.venv/lib/*/site-packages) \
-	  ../../$(BIN)/python -S ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	  ../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-cache ../../pyproject.toml
 
 format: install
 	$(BIN)/ruff format .

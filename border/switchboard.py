@@ -160,9 +160,10 @@ class Switchboard:
         options = {socket.TCP_NODELAY: 1}
         if role == Role.CONTROL:
             # A paused peer's kernel still answers these, so only a lost host or path trips them.
+            # They stop while data is outstanding, and then the engine watches instead.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             options[socket.TCP_KEEPIDLE] = options[socket.TCP_KEEPINTVL] = 1
-            options[socket.TCP_USER_TIMEOUT] = _SILENCE_SECONDS * 1000
+            options[socket.TCP_KEEPCNT] = _SILENCE_SECONDS - 1
         else:
             with contextlib.suppress(OSError):  # Some sandboxes lack it, and it is only tuning.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)

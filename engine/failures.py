@@ -44,13 +44,12 @@ def explain(failure: Failure) -> HetcclError:
             )
         case Cause.deadline if failure.suspects:
             return DeadlineError(
-                f"timed out waiting for {suspects}{during}; check that every rank makes this "
-                "call, or raise the timeout"
+                f"timed out waiting for {suspects}{during}; raise the timeout if it is slow, "
+                "or check that all ranks make the same calls in one order"
             )
         case Cause.deadline:
-            return DeadlineError(
-                f"{reporter} timed out {detail or 'waiting for its device'}{during}"
-            )
+            detail = detail or "waiting for its device, or for scratch memory"
+            return DeadlineError(f"{reporter} timed out {detail}{during}")
         case Cause.died:
             return PeerLostError(
                 f"{suspects} died or was cut off, as {reporter} found{during}"

@@ -16,6 +16,6 @@ TRANSFER_STAGING = 2 * TRANSFER_PIECE
 # A `cpu` rank: 128 + 2 * (64 * 0.25 + 1024 / 64) = 192 MiB.
 HOST_ARENA = 128 * MIB
 HOST_SCRATCH = 32 * MIB
-"""The most that one collective takes of the arena, so that four groups can always run at once."""
+"""The most that one collective takes of the arena, so that several groups can run at once."""
 BOARD_SLOTS = ((64, 256 << 10), (1024, 16 << 10))
 """(groups, bytes): the shared-memory slots, two a group, of the first groups and of the rest."""

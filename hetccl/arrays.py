@@ -6,6 +6,7 @@ device) is stood in for by a dense copy, which is written back when the collecti
 
 import math
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,6 +18,28 @@ from hetccl.engine.datatypes import DType
 from hetccl.engine.errors import UsageError
 
 
+class Handover:
+    """Copies results to where the caller wants them: once, before any of its calls returns.
+
+    Threads and streams other than the one that did the copy are ordered after it.
+    """
+
+    def __init__(self, copy: Callable[[], object], device: Any = None) -> None:
+        self._copy: Callable[[], object] | None = copy
+        self._device = None if device is None or device.type == "cpu" else device
+        self._lock = threading.Lock()
+        self._event = None
+
+    def __call__(self) -> None:
+        with self._lock:
+            if self._copy is not None:
+                self._copy()
+                self._copy = None
+                self._event = self._device and _current_stream(self._device).record_event()
+            elif self._event is not None:
+                _current_stream(self._device).wait_event(self._event)
+
+
 class Array(NamedTuple):
     address: int
     elements: int
@@ -25,7 +48,7 @@ class Array(NamedTuple):
     """Keeps the memory alive."""
     stream: Callable[[], int] | None = None
     """Gives the caller's current stream, if the memory is a device's."""
-    write_back: Callable[[], object] | None = None
+    write_back: Handover | None = None
     on_host: bool = True
     """Whether the caller reads it from the host, and so has to wait there."""
 
@@ -84,7 +107,7 @@ def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) ->
         ):
             raise UsageError("the output's elements share memory, as after expand(); clone it")
         dense = torch.empty(x.shape, dtype=x.dtype, device=home or x.device).copy_(x.detach())
-        write_back = (lambda: copy_tensor(x, dense)) if writes else None
+        write_back = Handover(lambda: copy_tensor(x, dense), x.device) if writes else None
         address = dense.data_ptr()
     if (count := x.numel()) and not address:
         raise UsageError(f"this {type(x).__name__} has no memory of its own; pass its local tensor")
@@ -97,7 +120,7 @@ def copy_tensor(x: Any, dense: Any) -> None:
     with torch.inference_mode(x.is_inference()):
         x.detach().copy_(dense)
     if not dense.is_cpu:  # It may have been made on another stream than the one that now reads it.
-        dense.record_stream(getattr(torch, dense.device.type).current_stream(dense.device))
+        dense.record_stream(_current_stream(dense.device))
 
 
 @cache
@@ -107,8 +130,11 @@ def _torch_device(device: Device) -> Any:
 
 @cache
 def _torch_stream(home: Any) -> Callable[[], int]:
-    module = getattr(sys.modules["torch"], home.type)
-    return lambda: int(getattr(module.current_stream(home), f"{home.type}_stream"))
+    return lambda: int(getattr(_current_stream(home), f"{home.type}_stream"))
+
+
+def _current_stream(device: Any) -> Any:
+    return getattr(sys.modules["torch"], device.type).current_stream(device)
 
 
 def _describe_numpy(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:
@@ -132,7 +158,7 @@ def _describe_numpy(x: Any, device: Device | None, writes: bool, copy: bool) -> 
             array.write_back()
         np.copyto(x, dense)
 
-    return array._replace(write_back=write_back if writes else None)
+    return array._replace(write_back=Handover(write_back) if writes else None)
 
 
 def _describe_device_array(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:

@@ -197,7 +197,7 @@ class Communicator:
         """
         dst = describe(out, self._device, writes=True)
         if x is out and place == 0:
-            return dst._replace(write_back=None) if dst.write_back else dst, dst, 0
+            return dst, dst, 0
         src = describe(x, self._device, writes=False)
         if src.dtype != dst.dtype:
             raise UsageError(
@@ -240,7 +240,14 @@ class Communicator:
     def _start(
         self, call: Collective, src: Array | None, dst: Array | None, async_op: bool, tag: int = 0
     ) -> Work:
-        work = self._group.start(call, src, dst, not async_op, tag)
-        if not async_op:
-            work.wait()
+        try:
+            work = self._group.start(call, src, dst, not async_op, tag)
+            if not async_op:
+                work.wait()
+        except UsageError:
+            raise
+        except BaseException as error:
+            # Such as Ctrl-C, anywhere: the engine must let go of the arrays before the caller does.
+            self._group.give_up(error)
+            raise
         return work

@@ -5,6 +5,7 @@ A watchdog thread only aborts the vendor's communicators of a group that has fai
 """
 
 import ctypes
+import logging
 import sys
 import threading
 import time
@@ -16,9 +17,11 @@ from hetccl import settings
 from hetccl.engine import pool
 from hetccl.engine._native import Operation
 from hetccl.engine.errors import DeadlineError, HetcclError, UsageError, VendorError
-from hetccl.vendors.base import Runtime, Vendor
+from hetccl.vendors.base import Runtime, Vendor, VendorComm
 
-_COLLECTIVES_IN_FLIGHT, _TRANSFERS_IN_FLIGHT = 256, 64
+_log = logging.getLogger("hetccl")
+_IN_FLIGHT = 256  # Operations on one stream, each with an event.
+_RELEASE_SECONDS = 3.0
 _WATCH_SECONDS = 0.05
 _FLAG_BYTES = 64  # A cache line each.
 
@@ -54,13 +57,13 @@ class Ticket(NamedTuple):
 class Lane:
     """A stream, with its flags and its staging buffers."""
 
-    def __init__(self, runtime: Runtime, flags: int, staging: int, depth: int) -> None:
+    def __init__(self, runtime: Runtime, flags: int, staging: int) -> None:
         self.stream, self.staging = runtime.create_stream(), staging
         self.device_flag, self.host_flag = flags, flags + _FLAG_BYTES
         ctypes.memset(flags, 0, 2 * _FLAG_BYTES)
         self.reached = ctypes.c_uint64.from_address(self.device_flag)
         self.base = 0
-        self.events = deque(runtime.create_event() for _ in range(depth))
+        self.events = deque(runtime.create_event() for _ in range(_IN_FLIGHT))
         self._tickets: deque[Ticket] = deque()
         self._lock = threading.Lock()
 
@@ -89,13 +92,12 @@ class Device:
         flags = self.runtime.allocate_pinned((1 + transfers) * 2 * _FLAG_BYTES)
         staging = self.runtime.allocate_pinned(pool.STAGING + transfers * pool.TRANSFER_STAGING)
         # One stream for the collectives of all groups gives the device one launch order.
-        self.collectives = Lane(self.runtime, flags, staging, _COLLECTIVES_IN_FLIGHT)
+        self.collectives = Lane(self.runtime, flags, staging)
         self._transfers = [
             Lane(
                 self.runtime,
                 flags + (1 + index) * 2 * _FLAG_BYTES,
                 staging + pool.STAGING + index * pool.TRANSFER_STAGING,
-                _TRANSFERS_IN_FLIGHT,
             )
             for index in range(transfers)
         ]
@@ -165,12 +167,33 @@ class Device:
                 runtime.record(ticket.event, lane.stream)
         return operation, ticket
 
-    def discard(self, owner: Owner) -> None:
+    def release(self, owner: Owner, comms: Iterable[VendorComm]) -> None:
+        """End a group's work on the device, and free its communicators.
+
+        NCCL's abort waits for the whole device, where another communicator's kernel may spin until
+        that one is aborted. So all start at once, and one that takes long is left to finish.
+        """
+
+        def attempt(action: Callable[[], None]) -> None:
+            try:
+                self.runtime.use_device(self.index)
+                action()
+            except VendorError as error:
+                _log.warning("could not stop the vendor's library: %s", error)
+
+        attempt(lambda: self._drop_work(owner))
+        threads = [threading.Thread(target=attempt, args=(c.close,), daemon=True) for c in comms]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+
+    def _drop_work(self, owner: Owner) -> None:
         """Where a library has no abort, drop the stream's work. Others with work there fail."""
         lane = self.collectives
         if self._discard is None or all(t.owner is not owner for t in lane.in_flight()):
             return
-        self.runtime.use_device(self.index)
         for _ in range(int(owner.timeout / _WATCH_SECONDS) + 1):
             # A caller that is blocked on the full stream holds the lock until the work is dropped.
             locked = self._enqueuing.acquire(timeout=_WATCH_SECONDS)

@@ -172,13 +172,8 @@ class Group:
             if self._aborted or (not self._native.failure() and self.library_is_sound()):
                 return
             self._aborted = True
-            try:
-                if self.device is not None:
-                    self.device.discard(self)
-                for comm in [*self.comms.values()]:
-                    comm.close()
-            except VendorError as error:
-                _log.warning("could not abort the vendor's library: %s", error)
+            if self.device is not None:
+                self.device.release(self, [*self.comms.values()])
 
     def _idle(self) -> bool:
         return all(work.done() for work in self._pending.copy())

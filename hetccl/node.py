@@ -43,7 +43,7 @@ class Node:
         if settings.emulate:
             _log.warning("%s is emulated on the host, since HETCCL_EMULATE is set", settings.vendor)
         node = secrets.randbits(63)
-        self.engine = Engine.start(node, pool.HOST_ARENA)
+        self.engine = Engine.start(node, pool.HOST_ARENA, pool.HOST_SCRATCH)
         self.switchboard = Switchboard(self.engine, node, chosen, loopback, settings.token)
         self.groups: list[OpenGroup] = []
 

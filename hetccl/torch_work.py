@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from hetccl.arrays import Handover
 from hetccl.work import Work
 
 
@@ -57,18 +58,16 @@ class TorchWork(dist.Work):
         """`finish` hands the results out, once, after the first wait."""
         super().__init__()
         self._completer, self._works, self._outputs = completer, works, outputs
-        self._finish, self._source = finish, source
+        self._finish = Handover(finish, outputs[0].device) if finish and outputs else None
+        self._source = source
         self._future: Future[Any] | None = None
-        self._lock = threading.Lock()
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         for work in self._works:
             # As with NCCL, a timeout makes the host wait.
             work.synchronize(timeout.total_seconds()) if timeout else work.wait()
-        with self._lock:
-            if self._finish is not None:
-                self._finish()
-                self._finish = None
+        if self._finish is not None:
+            self._finish()
         return True
 
     def synchronize(self) -> None:

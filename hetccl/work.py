@@ -19,14 +19,13 @@ _DRAIN_SECONDS = 2.0
 class Work:
     """Leave its arrays alone until `wait` has returned."""
 
-    __slots__ = ("_arrays", "_group", "_operation", "_promised", "_ticket", "_unwritten")
+    __slots__ = ("_arrays", "_group", "_operation", "_promised", "_ticket")
 
     def __init__(
         self, group: "Group", operation: Operation, arrays: list[Array], ticket: Ticket | None
     ) -> None:
         self._group, self._operation, self._arrays, self._ticket = group, operation, arrays, ticket
         self._promised = False
-        self._unwritten = [array.write_back for array in arrays if array.write_back]
 
     def wait(self, timeout: float | None = None) -> None:
         """Make the result safe to use.
@@ -72,8 +71,9 @@ class Work:
                 self._group.fail(Cause.deadline, f"after waiting {seconds:g} s for a collective")
 
     def _write_back(self) -> None:
-        while self._unwritten:
-            self._unwritten.pop()()
+        for array in self._arrays:
+            if array.write_back:
+                array.write_back()
 
     def _failure(self) -> HetcclError:
         self._group.tend()

@@ -24,8 +24,11 @@ void watch(int epoll, int fd, uint32_t events) {
 
 }  // namespace
 
-Engine::Engine(uint64_t node, size_t arena_bytes)
-    : node_(node), arena_(arena_bytes), bell_(node), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+Engine::Engine(uint64_t node, size_t arena_bytes, size_t scratch_bytes)
+    : node_(node),
+      arena_(arena_bytes, scratch_bytes),
+      bell_(node),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)) {
   watch(epoll_, bell_.fd(), EPOLLIN);
   thread_ = std::thread(&Engine::serve, this);
 }
@@ -184,6 +187,12 @@ bool Engine::turn(Clock::time_point now) {
   if (!on_boards || now > last_poll_ + 1ms) {
     poll_sockets();
     last_poll_ = now;
+  }
+  if (now > last_silence_check_ + 500ms) {
+    last_silence_check_ = now;
+    for (const auto& [node, peer] : links_) {
+      if (peer->fell_silent()) touch(peer);
+    }
   }
   moved |= pump_links(now);
   for (Group* group : active_) moved |= group->retire();

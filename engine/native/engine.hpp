@@ -20,7 +20,7 @@ struct BoardFile {
 
 class Engine final : Commons {
  public:
-  Engine(uint64_t node, size_t arena_bytes);
+  Engine(uint64_t node, size_t arena_bytes, size_t scratch_bytes);
   ~Engine() { stop(); }
 
   void attach(uint64_t node, int fd, bool control);  // Takes over the descriptor.
@@ -73,7 +73,7 @@ class Engine final : Commons {
   std::atomic<int> entering_ = 0;  // Threads that want the lock, to which a spinning one yields it.
   std::condition_variable parked_, behind_sleeper_;
   int waiters_ = 0;
-  Clock::time_point last_waiter_, last_poll_;
+  Clock::time_point last_waiter_, last_poll_, last_silence_check_;
   bool has_sleeper_ = false, rung_ = false, stopping_ = false;
   std::thread thread_;
 };

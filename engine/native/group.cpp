@@ -41,16 +41,24 @@ void Group::submit(std::shared_ptr<Operation> operation) {
   const auto& envelope = operation->envelope;
   operation->sequence = envelope ? kEnvelopeBit | next_of_envelope_[*envelope]++ : next_sequence_++;
   if (failure_) return end(*operation, Operation::kFailed);
+  if (operation->program->scratch_bytes) operation->scratch_claim = commons_.arena().claim();
+  if (operation->takes_turns() && std::exchange(turn_taken_, true)) {
+    queued_.push_back(std::move(operation));
+  } else {
+    admit(std::move(operation));
+  }
+}
+
+void Group::admit(std::shared_ptr<Operation> operation) {
+  operation->last_progress = Clock::now();
+  operation->deadline = operation->last_progress + operation->timeout;
   operations_.push_back(std::move(operation));
 }
 
 bool Group::advance(Clock::time_point now) {
-  bool moved = false, is_first = true;
+  bool moved = false;
   for (const auto& operation : operations_) {
-    // The host's collectives take turns. A device's wait for their stream instead.
-    const bool takes_turns = !operation->lease && !operation->envelope;
-    const bool may_start = !takes_turns || std::exchange(is_first, false);
-    if ((operation->started || (may_start && start(*operation))) && run(operation)) {
+    if ((operation->started || start(*operation)) && run(operation)) {
       operation->last_progress = now;
       moved = true;
     } else if (!verdict_ && !(verdict_ = check_departures(*operation, now))) {
@@ -69,7 +77,8 @@ bool Group::advance(Clock::time_point now) {
 bool Group::start(Operation& operation) {
   const Program& program = *operation.program;
   if (program.scratch_bytes) {
-    operation.bases[kScratch] = commons_.arena().take(program.scratch_bytes);
+    operation.bases[kScratch] =
+        commons_.arena().take(operation.scratch_claim, program.scratch_bytes);
     if (!operation.bases[kScratch]) return false;
   }
   operation.unfinished = program.steps.size();
@@ -157,15 +166,21 @@ bool Group::retire() {
     for (const auto& [rank, peer] : links_) {
       if (!peer->flushed()) return false;
     }
+    turn_taken_ &= !operation->takes_turns();
     end(*operation, Operation::kDone);
     return true;
   });
+  if (!queued_.empty() && !std::exchange(turn_taken_, true)) {
+    admit(std::move(queued_.front()));
+    queued_.pop_front();
+  }
   if (news_ && idle()) fail(*news_);
   return retired > 0;
 }
 
 void Group::end(Operation& operation, Operation::State state) {
-  if (operation.bases[kScratch]) commons_.arena().give_back(operation.bases[kScratch]);
+  if (operation.scratch_claim)
+    commons_.arena().give_back(operation.scratch_claim, operation.bases[kScratch]);
   if (operation.lease && state == Operation::kFailed) commons_.abandon(*operation.lease);
   operation.state.store(state, std::memory_order_release);
 }
@@ -299,6 +314,7 @@ void Group::fail(Failure why) {
     post(rank, FrameType::failure, {}, bytes_of(&why));
     peer->flush();
   }
+  operations_.splice(operations_.end(), queued_);
   for (const auto& operation : operations_) end(*operation, Operation::kFailed);
   operations_.clear();
 }

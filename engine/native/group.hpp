@@ -58,6 +58,7 @@ class Group {
  private:
   using Progress = Board::Progress;
 
+  void admit(std::shared_ptr<Operation> operation);  // Its timeout counts from here.
   bool start(Operation& operation);
   bool run(const std::shared_ptr<Operation>& operation);
   void begin(const std::shared_ptr<Operation>& operation, uint32_t step);
@@ -84,7 +85,8 @@ class Group {
   std::unordered_map<uint64_t, uint32_t> ranks_;  // By node.
   std::map<uint32_t, std::shared_ptr<Link>> links_;
   std::map<uint32_t, std::pair<Cause, Detail>> departed_;
-  std::list<std::shared_ptr<Operation>> operations_;
+  std::list<std::shared_ptr<Operation>> operations_, queued_;
+  bool turn_taken_ = false;
   uint64_t next_sequence_ = 0;
   std::map<Envelope, uint64_t> next_of_envelope_;
   size_t messages_ = 0;

@@ -8,6 +8,7 @@ namespace {
 
 // Once one socket has ended, the others get this long, after their last byte, to end too.
 constexpr auto kLastWords = 1s;
+constexpr auto kSilence = 8s;
 
 size_t eager_cost(size_t nbytes) { return nbytes + 256; }
 
@@ -109,11 +110,13 @@ bool Link::pump(Clock::time_point now) {
 
   size_t ended = std::ranges::count_if(channels_, [](auto& c) { return c->socket.ended(); });
   if (ended && (moved || !breaking_since_)) breaking_since_ = now;
-  if (violated_ || (ended && (ended == channels_.size() || now > *breaking_since_ + kLastWords))) {
+  if (doomed_ || (ended && (ended == channels_.size() || now > *breaking_since_ + kLastWords))) {
     sever();
   }
   return moved;
 }
+
+bool Link::fell_silent() { return doomed_ |= control_ && control_->socket.silent_for(kSilence); }
 
 void Link::sever() {
   broken_ = true;
@@ -133,7 +136,7 @@ void Link::flush() {
 // Stops after about a piece, so that one fast socket cannot starve the rest.
 bool Link::read(Channel& channel) {
   size_t total = 0;
-  while (total < kPieceBytes && !violated_) {
+  while (total < kPieceBytes && !doomed_) {
     const bool in_header = channel.in_done < sizeof(Frame);
     size_t got;
     if (in_header) {
@@ -148,7 +151,7 @@ bool Link::read(Channel& channel) {
     total += got;
     channel.in_done += got;
     if (in_header && channel.in_done == sizeof(Frame)) place_payload(channel);
-    if (!violated_ && channel.in_done == sizeof(Frame) + channel.in.payload) dispatch(channel);
+    if (!doomed_ && channel.in_done == sizeof(Frame) + channel.in.payload) dispatch(channel);
   }
   return total > 0;
 }
@@ -157,16 +160,16 @@ bool Link::read(Channel& channel) {
 void Link::place_payload(Channel& channel) {
   const Frame& frame = channel.in;
   const bool is_data = frame.type == FrameType::data;
-  violated_ |= frame.type > FrameType::goodbye;
-  violated_ |= frame.payload > (is_data ? kPieceBytes : kEagerBytes);
-  violated_ |= frame.type == FrameType::eager && frame.size != frame.payload;
-  if (violated_) return;
+  doomed_ |= frame.type > FrameType::goodbye;
+  doomed_ |= frame.payload > (is_data ? kPieceBytes : kEagerBytes);
+  doomed_ |= frame.type == FrameType::eager && frame.size != frame.payload;
+  if (doomed_) return;
   if (auto wanted = is_data ? recvs_.find(frame.key) : recvs_.end(); wanted != recvs_.end()) {
     const Incoming& incoming = wanted->second;
     const size_t offset = frame.size, piece = offset / kPieceBytes;
-    violated_ = offset % kPieceBytes || piece >= incoming.arrived.size() ||
-                frame.payload != std::min(kPieceBytes, incoming.nbytes - offset);
-    if (violated_) return;
+    doomed_ = offset % kPieceBytes || piece >= incoming.arrived.size() ||
+              frame.payload != std::min(kPieceBytes, incoming.nbytes - offset);
+    if (doomed_) return;
     // A piece that comes twice counts once.
     if (!incoming.arrived[piece]) {
       wanted->second.arrived[piece] = true;
@@ -188,10 +191,10 @@ void Link::dispatch(Channel& channel) {
       unconsumed_ += eager_cost(frame.payload);
       [[fallthrough]];
     case FrameType::offer:
-      violated_ = unconsumed_ > kEagerCredit || offers_.size() >= kMostOffers;
+      doomed_ = unconsumed_ > kEagerCredit || offers_.size() >= kMostOffers;
       if (auto wanted = recvs_.find(frame.key); wanted != recvs_.end()) {
-        violated_ |= !wanted->second.arrived.empty();
-        if (!violated_) match(wanted, {frame, std::move(payload)});
+        doomed_ |= !wanted->second.arrived.empty();
+        if (!doomed_) match(wanted, {frame, std::move(payload)});
       } else if (is_live_(frame.key)) {
         offers_.emplace(frame.key, Offer{frame, std::move(payload)});
       } else {
@@ -211,9 +214,9 @@ void Link::dispatch(Channel& channel) {
     case FrameType::ack:
       if (auto sent = sends_.find(frame.key); sent != sends_.end()) {
         auto carries = [&](const Channel* c) { return c->out_left && c->out.key == frame.key; };
-        violated_ =
+        doomed_ =
             sent->second.queued < sent->second.nbytes || std::ranges::any_of(stripes_, carries);
-        if (violated_) break;
+        if (doomed_) break;
         events_.push_back({LinkEvent::done, std::move(sent->second)});
         sends_.erase(sent);
       }

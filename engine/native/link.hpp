@@ -51,6 +51,7 @@ class Link {
 
   bool pump(Clock::time_point now);  // Moves some bytes. False if there were none to move.
   void flush();                      // Only the control socket.
+  bool fell_silent();                // If so, the next pump breaks the link.
   std::deque<LinkEvent>& events() { return events_; }
 
   uint64_t node() const { return node_; }
@@ -107,7 +108,7 @@ class Link {
   size_t credit_ = kEagerCredit, owed_ = 0, unconsumed_ = 0;
   std::deque<LinkEvent> events_;
   std::optional<Clock::time_point> breaking_since_;
-  bool broken_ = false, violated_ = false;
+  bool broken_ = false, doomed_ = false;
 };
 
 }  // namespace hetccl

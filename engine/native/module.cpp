@@ -172,8 +172,7 @@ OperationHandle submit(GroupHandle& self, const Handle<Program>& program, uintpt
   auto operation = std::make_shared<Operation>();
   operation->program = program.value;
   operation->bases = {at(input), at(output)};
-  operation->last_progress = Clock::now();
-  operation->deadline = operation->last_progress + self.timeout;
+  operation->timeout = self.timeout;
   if (envelope) {
     auto [sender, receiver, tag] = *envelope;
     operation->envelope = Envelope{sender, receiver, tag};
@@ -227,7 +226,10 @@ void bind_engine(nb::module_& m) {
   // An engine is never freed: a forked child has a copy of it, without its thread.
   nb::class_<Engine>(m, "Engine")
       .def_static(
-          "start", [](uint64_t node, size_t arena_bytes) { return new Engine(node, arena_bytes); },
+          "start",
+          [](uint64_t node, size_t arena_bytes, size_t scratch_bytes) {
+            return new Engine(node, arena_bytes, scratch_bytes);
+          },
           nb::rv_policy::reference)
       .def("attach", &Engine::attach, Unlocked())
       .def("connected", &Engine::connected, Unlocked())

@@ -43,13 +43,17 @@ struct Operation {
   Bases bases;
   std::optional<Lease> lease;
   std::optional<Envelope> envelope;
-  uint64_t sequence;
+  uint64_t sequence, scratch_claim = 0;
+  Clock::duration timeout;
   Clock::time_point deadline, last_progress;
   bool started = false, inquired = false;
   std::vector<uint32_t> waits, ready;
   std::vector<Active> active;  // Started, and polled until they are done. Links report their own.
   size_t unfinished;
   std::atomic<State> state = kRunning;
+
+  // The host's collectives run one after another. A device's wait for their stream instead.
+  bool takes_turns() const { return !lease && !envelope; }
 
   void finish(uint32_t step) {
     for (uint32_t follower : program->steps[step].followers) {

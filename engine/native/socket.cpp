@@ -1,6 +1,8 @@
 #include "socket.hpp"
 
 #include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -55,6 +57,14 @@ size_t Socket::write(std::array<iovec, 2> parts) {
     notice(EPOLLERR);
   }
   return 0;
+}
+
+bool Socket::silent_for(std::chrono::milliseconds time) const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return (info.tcpi_retransmits > 1 || info.tcpi_probes > 1) &&
+         info.tcpi_last_ack_recv > time.count();
 }
 
 size_t Socket::undelivered() const {

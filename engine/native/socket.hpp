@@ -25,6 +25,10 @@ class Socket {
   bool ended() const { return ended_; }  // Everything that will ever arrive has been read.
   size_t undelivered() const;            // Bytes that the peer's kernel has not acknowledged.
 
+  // Whether the peer's kernel has been asked something, and has not answered for this long.
+  // TCP_USER_TIMEOUT cannot tell that from a paused peer whose buffer is full.
+  bool silent_for(std::chrono::milliseconds time) const;
+
  private:
   Descriptor fd_;
   bool readable_ = true, writable_ = true, hung_up_ = false, ended_ = false;

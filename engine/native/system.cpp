@@ -71,13 +71,21 @@ Mapping::Mapping(size_t nbytes, int shared_fd) : nbytes_(nbytes) {
 
 Mapping::~Mapping() { munmap(data_, nbytes_); }
 
-char* Arena::take(size_t nbytes) {
+uint64_t Arena::claim() { return *claims_.insert(claims_.end(), ++last_claim_); }
+
+void Arena::give_back(uint64_t claim, char* block) {
+  claims_.erase(claim);
+  taken_.erase(block);
+}
+
+char* Arena::take(uint64_t claim, size_t nbytes) {
+  const size_t room = memory_.size() - (claim == *claims_.begin() ? 0 : largest_);
   char* start = memory_.data();
   for (auto [block, size] : taken_) {
     if (start + nbytes <= block) break;
     start = block + size;
   }
-  if (start + nbytes > memory_.data() + memory_.size()) return nullptr;
+  if (start + nbytes > memory_.data() + room) return nullptr;
   taken_[start] = nbytes;
   return start;
 }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <utility>
 
 namespace hetccl {
@@ -39,14 +40,21 @@ class Mapping {
 };
 
 // The scratch memory of all groups. A page costs nothing until it is first used.
+//
+// The last `largest` bytes are kept for the oldest claim. So where ranks start their collectives in
+// one order, the oldest has memory on all of them, whatever the later ones hold.
 class Arena {
  public:
-  explicit Arena(size_t nbytes) : memory_(nbytes) {}
-  char* take(size_t nbytes);  // Null if there is no room now.
-  void give_back(char* block) { taken_.erase(block); }
+  Arena(size_t nbytes, size_t largest) : memory_(nbytes), largest_(largest) {}
+  uint64_t claim();                           // Never 0.
+  char* take(uint64_t claim, size_t nbytes);  // Null if there is no room now.
+  void give_back(uint64_t claim, char* block);
 
  private:
   Mapping memory_;
+  size_t largest_;
+  uint64_t last_claim_ = 0;
+  std::set<uint64_t> claims_;
   std::map<char*, size_t> taken_;
 };
 

@@ -187,6 +187,34 @@ def test_host_groups_do_not_wait_for_each_other(layout):
     run(layout, _opposite_orders)
 
 
+def _crowded_pool(job):
+    groups, x = [job.comm() for _ in range(12)], np.ones(4 << 20, "float32")
+    outs = [np.empty_like(x) for _ in groups]
+    # One rank runs far ahead, and its later collectives must not starve its earlier ones.
+    calls = [*zip(groups, outs, strict=True)] * 2
+    for work in [group.all_reduce(x, out=out, async_op=job.rank == 0) for group, out in calls]:
+        work.wait()
+    assert all((out == 2).all() for out in outs)
+
+
+def test_more_collectives_than_the_pool_holds():
+    run([{**rank, "HETCCL_NIC_GBPS": "800"} for rank in ranks_of("cpu@a,cpu@b")], _crowded_pool)
+
+
+def _long_queue(job):
+    comm, xs = job.comm(), np.arange(20_000.0)[:, None]
+    if job.rank:
+        job.await_signal("queued")
+    works = [comm.all_reduce(x, async_op=True) for x in xs]
+    job.signal("queued")
+    works[-1].wait()
+    assert (xs[:, 0] == 2 * np.arange(20_000)).all()
+
+
+def test_a_long_queue_of_async_collectives():
+    run("cpu:2", _long_queue)
+
+
 def _busy_interpreter(job):
     comm, x = job.comm(), data(job.rank, 2_000_000)
     comm.all_reduce(x.copy())  # Python opens the links, on first use.

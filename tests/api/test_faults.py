@@ -3,6 +3,7 @@ take, unless the timeout is what is tested."""
 
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -214,6 +215,60 @@ def _interrupted(job):
 @pytest.mark.parametrize("layout", ["cpu:2", "nvidia:2"])
 def test_ctrl_c_ends_a_wait(layout):
     run(layout, _interrupted, deadline=30)
+
+
+def _interrupted_at_once(job):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    comm, x = job.comm(FOR_EVER), np.ones(5)
+    if job.rank == 0:
+        sys.modules["hetccl.group"].Work = interrupt  # The engine has the array by then.
+        with pytest.raises(KeyboardInterrupt):
+            comm.all_reduce(x)
+        job.signal("interrupted")
+    else:
+        job.await_signal("interrupted")
+        with pytest.raises(hetccl.PeerLostError):
+            comm.all_reduce(x)
+    job.meet("over")
+    assert (x == 1).all()
+
+
+def test_an_interrupt_before_the_wait_takes_the_arrays_back():
+    run("cpu@a,cpu@b", _interrupted_at_once, deadline=30)
+
+
+def _paused(job):
+    comm, pids = job.comm(), np.zeros(2, int)
+    comm.all_gather(pids, np.array([os.getpid()]))
+    if job.rank == 0:
+        os.kill(pids[1], signal.SIGSTOP)
+        threading.Timer(13, os.kill, (pids[1], signal.SIGCONT)).start()
+    for index in range(6):  # More than its socket takes.
+        x = np.full(60_000, index * (job.rank == 0), "uint8")
+        comm.recv(x, 0) if job.rank else comm.send(x, 1)
+        assert (x == index).all()
+    comm.barrier()
+
+
+def test_a_paused_rank_is_not_taken_for_dead():
+    run("cpu:2", _paused)
+
+
+def _entangled(job):
+    comm = job.comm()
+    comms = [*comm._group.comms.values()]
+    assert len(comms) == [2, 2, 1, 0][job.rank]
+    together, closed = threading.Barrier(len(comms) or 1), []
+    for each in comms:  # As in NCCL, one abort returns only once the others have begun.
+        each.close = lambda: closed.append(together.wait(30))
+    comm.abort()
+    assert len(closed) == len(comms)
+
+
+def test_a_ranks_communicators_are_aborted_together():
+    run("nvidia:3,cpu:1", _entangled)
 
 
 def _bystander(job):

@@ -29,7 +29,7 @@ def test_receives_are_matched_by_tag(layout):
 
 def _receive_first(job):
     comm, other = job.comm(), 1 - job.rank
-    counts = [3, 2_000_000, 0, 70_000] * 5
+    counts = [3, 2_000_000, 0, 70_000] * 2 + [1] * 100
     got = [np.zeros(count, "float32") for count in counts]
     works = [comm.recv(x, other, async_op=True) for x in got]
     comm.all_reduce(np.ones(1))

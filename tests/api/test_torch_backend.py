@@ -32,9 +32,12 @@ def _collectives(job):
     assert_equal(x, total if rank == 2 else blocks[rank])
     dist.broadcast(x := mine(), 1, async_op=True).wait()
     assert_equal(x, blocks[1])
-    dist.all_gather_single(out := torch.zeros(18), mine())
+    # torch 2.13 renamed these two.
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(out := torch.zeros(18), mine())
     assert_equal(out, np.concatenate(blocks))
-    dist.reduce_scatter_single(out := torch.zeros(2), mine())
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(
+        out := torch.zeros(2), mine()
+    )
     assert_equal(out, total[2 * rank :][:2])
 
     work = dist.all_gather(outs := zeros(6, 6, 6), mine(), async_op=True)
@@ -81,6 +84,20 @@ def _collectives(job):
 @layouts
 def test_collectives(layout):
     run(layout, _collectives)
+
+
+def _two_waiters(job):
+    job.init_torch()
+    for _ in range(5):
+        x = torch.full((1500, 1500), job.rank + 1.0)
+        work = dist.all_reduce(x.T, async_op=True)
+        work.get_future()
+        work.wait()
+        assert x[-1, -1] == 3
+
+
+def test_wait_returns_only_when_the_futures_thread_has_written_the_result_back():
+    run("cpu:2", _two_waiters)
 
 
 def _ddp(job):

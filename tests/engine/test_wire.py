@@ -19,7 +19,7 @@ DIGEST = 0xCBF29CE484222325  # Of the empty signature.
 class Peer:
     def __init__(self):
         node = secrets.randbits(63)
-        self.engine = _native.Engine.start(node, 1 << 20)
+        self.engine = _native.Engine.start(node, 1 << 20, 1 << 20)
         self.group = self.engine.open(
             id=GROUP, epoch=EPOCH, rank=0, nodes=[node, 1], island=[0], parent=1, is_root=True,
             children=[], board_fd=-1, slot_bytes=0, timeout=30,

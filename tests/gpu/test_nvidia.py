@@ -34,7 +34,7 @@ SHARING = {
     "NCCL_MAX_CTAS": "2",
     "HETCCL_EMULATE": "0",
 }
-MIXED = "nvidia:2,cpu:2"
+MIXED = "nvidia:3,cpu:2"  # Two of the three are border ranks, with a communicator of their own.
 SLOW_KERNEL_CYCLES = 2_000_000_000
 
 
@@ -102,6 +102,21 @@ def _streams(job):
 
 def test_a_call_is_ordered_on_the_callers_stream():
     on_gpu(MIXED, _streams)
+
+
+def _receive_first(job):
+    comm, other, count = job.comm(), 1 - job.rank, 3_000_000
+    x, out = tensor(data(job.rank, count), device="cuda"), torch.zeros(count, device="cuda")
+    for work in [comm.recv(out, other, async_op=True), comm.send(x, other, async_op=True)]:
+        work.synchronize()
+    assert_equal(out, data(other, count))
+    comm.broadcast(x)
+    comm.close()  # The root may be first, and its data must still arrive.
+    assert_equal(x, data(0, count))
+
+
+def test_receives_first_and_a_close_right_after_the_last_collective():
+    on_gpu("nvidia:2", _receive_first)
 
 
 def _ddp(job):
