@@ -38,6 +38,7 @@ def bench(
     root: Annotated[str, Option("-r", "--root", help="A rank, or all.")] = "0",
     checks: Annotated[int, Option("-c", "--check", min=0, help="Checked calls.")] = 1,
     devices: Annotated[int, Option("-g", "--ngpus", help="Devices a process, which is 1.")] = 1,
+    threads: Annotated[int, Option("-t", "--nthreads", help="Threads a process, which is 1.")] = 1,
     timeout: Annotated[int, Option("-T", "--timeout", min=1, help="Seconds a call.")] = 300,
     compare: Annotated[str | None, Option(help="A peer to time in the same run: gloo.")] = None,
     emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=_EMULATE_HELP)] = None,
@@ -47,8 +48,10 @@ def bench(
 
     Starts the ranks on this machine. Under torchrun or srun, it joins the job as one rank.
     """
-    if devices != 1:
-        raise UsageError("a process has one device; drop -g, and set the ranks with --vendors")
+    if (devices, threads) != (1, 1):
+        raise UsageError(
+            "a process has one device; drop -g and -t, and set the ranks with --vendors"
+        )
     if compare not in (None, "gloo"):
         raise UsageError(f"--compare has no {compare!r}; use gloo")
     requests = None if vendors is None else roster.parse_vendors(vendors)

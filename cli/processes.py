@@ -27,9 +27,9 @@ def run_ranks(
     from torch.distributed import TCPStore
 
     def rank_main(rank: int) -> _Result:
-        loopback = {"HETCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-        os.environ.update({**loopback, **environments[rank]})
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.update(environments[rank])
+        for library in ("HETCCL", "GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
         fd = listener.fileno() if rank == 0 else None
         store = TCPStore(
             host, port, size, rank == 0, timedelta(minutes=5), False, master_listen_fd=fd

@@ -5,11 +5,13 @@ A rank has either a device or a share of a `cpu` island, so each half stands alo
 
 MIB = 1 << 20
 
-# A rank with a device: 96 + 64 + 2 * 8 * 2 = 192 MiB. Its collectives run in turn, and share these.
+# A rank with a device: 96 + 64 + 56 + 2 * 8 * 2 = 248 MiB. Its collectives run in turn.
 DEVICE_SCRATCH = 96 * MIB
 STAGING = 64 * MIB
+PARCEL_BYTES, PARCELS = 56 * MIB, 512
+"""For sends and receives that are staged whole."""
 TRANSFER_LANES = 8
-"""Sends that can be outstanding without waiting for each other, and as many receives."""
+"""For sends that find no room for that, and as many for receives."""
 TRANSFER_PIECE = 1 * MIB
 TRANSFER_STAGING = 2 * TRANSFER_PIECE
 

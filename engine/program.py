@@ -112,7 +112,8 @@ def compile_for_host(schedule: Schedule, signature: str, board: BoardPlan) -> Co
     return Compiled(program)
 
 
-def compile_for_device(schedule: Schedule, signature: str) -> Compiled:
+def compile_for_device(schedule: Schedule, signature: str, apart: bool = False) -> Compiled:
+    """The stream and the engine each end by waiting for the other, unless they are `apart`."""
     program = _native.Program(signature, 0)
     stream: list[Action | Gate | Mark] = []
     watched = {index for step in schedule.steps if not step.on_device for index in step.after}
@@ -141,8 +142,9 @@ def compile_for_device(schedule: Schedule, signature: str) -> Compiled:
             ungated.add(index)
             waits.append(start)
         placed[index] = _add(program, action, waits)
-    gate(set(ungated))
-    program.add_await(len(stream) + 1, [last_mark])
+    if not apart:
+        gate(set(ungated))
+        program.add_await(len(stream) + 1, [last_mark])
     return Compiled(program, tuple(stream), len(stream) + 1)
 
 

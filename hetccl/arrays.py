@@ -91,7 +91,8 @@ def _numpy_dtype(dtype: np.dtype[Any]) -> DType:
 def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:
     torch, on_host = sys.modules["torch"], x.is_cpu
     if x.layout is not torch.strided:
-        raise UsageError(f"a {x.layout} tensor cannot be sent; call to_dense() on it")
+        advice = "call to_dense() on it, or make its embedding with sparse=False"
+        raise UsageError(f"a {x.layout} tensor cannot be sent; {advice}")
     home = None if device is None or device.emulated else _torch_device(device)
     if not on_host and x.device != home:
         raise UsageError(

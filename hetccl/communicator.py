@@ -10,6 +10,7 @@ from hetccl.arrays import Array, describe
 from hetccl.engine.datatypes import Op
 from hetccl.engine.errors import UsageError
 from hetccl.joining import join
+from hetccl.membership import Card
 from hetccl.rendezvous import Store
 from hetccl.settings import DEFAULT_TIMEOUT
 from hetccl.topology.collective import Collective, Kind
@@ -33,14 +34,23 @@ class Communicator:
         """Join the `size` ranks that share `store`. `timeout` bounds this, and each collective."""
         self._join(store, "hetccl", rank, size, timeout)
 
-    def _join(self, store: Store, prefix: str, rank: int, size: int, timeout: float) -> None:
+    def _join(
+        self,
+        store: Store,
+        prefix: str,
+        rank: int,
+        size: int,
+        timeout: float,
+        known: Sequence[Card] = (),
+    ) -> Self:
         if not 0 <= rank < size:
             raise UsageError(f"rank {rank} is not in a group of {size}; ranks count from 0")
         if not timeout > 0:
             raise UsageError(f"the timeout is {timeout}; give a number of seconds above 0")
         self._store, self._prefix, self._rank, self._size = store, prefix, rank, size
-        self._group = join(store, prefix, rank, size, min(timeout, _LONGEST_TIMEOUT))
+        self._group = join(store, prefix, rank, size, min(timeout, _LONGEST_TIMEOUT), known)
         self._device = self._group.device
+        return self
 
     @classmethod
     def from_env(cls, *, timeout: float = DEFAULT_TIMEOUT) -> Self:
@@ -137,9 +147,11 @@ class Communicator:
             return None
         prefix = f"{self._prefix}/{hashlib.sha256(str(members).encode()).hexdigest()[:16]}"
         timeout = self._group.timeout if timeout is None else timeout
-        group = object.__new__(type(self))
-        group._join(self._store, prefix, members.index(self._rank), len(members), timeout)
-        return group
+        return self._derive(self._store, prefix, members, timeout)
+
+    def _derive(self, store: Store, prefix: str, members: list[int], timeout: float) -> Self:
+        known, rank = [self._group.cards[member] for member in members], members.index(self._rank)
+        return object.__new__(type(self))._join(store, prefix, rank, len(members), timeout, known)
 
     def abort(self) -> None:
         """Fail the group's collectives on every rank. Waits for no peer; any thread may call it."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from hetccl.device import Device, Lane
+from hetccl.device import Device
 from hetccl.engine import datatypes as dt
 from hetccl.engine.datatypes import Op, Reduction
 from hetccl.engine.program import Gate, Mark
@@ -19,35 +19,35 @@ from hetccl.engine.schedule import (
     Region,
     Space,
 )
+from hetccl.lanes import Lease
 from hetccl.topology.cluster import Island
 from hetccl.vendors.base import Direction, Transfer, VendorComm
 
 
 class Enqueuer:
-    """Puts one operation on a lane."""
+    """Puts one operation on a stream."""
 
     def __init__(
         self,
         device: Device,
         island: Island,
         comms: Mapping[tuple[int, ...], VendorComm],
-        lane: Lane,
-        input: int,
-        output: int,
+        arrays: tuple[int, int],
+        lease: Lease,
     ) -> None:
-        self._device, self._island, self._comms, self._lane = device, island, comms, lane
-        self._bases = (input, output, device.scratch, lane.staging)
+        self._device, self._island, self._comms, self._lease = device, island, comms, lease
+        self._bases = (*arrays, device.scratch, lease.staging)
 
-    def enqueue(self, steps: Iterable[Action | Gate | Mark], base: int) -> None:
-        runtime, lane, stream, at = self._device.runtime, self._lane, self._lane.stream, self._at
+    def enqueue(self, steps: Iterable[Action | Gate | Mark], stream: int) -> None:
+        runtime, lease, at = self._device.runtime, self._lease, self._at
         for step in steps:
             match step:
                 case Call():
                     self._call(step, stream)
                 case Gate(value):
-                    runtime.wait_flag(lane.host_flag, base + value, stream)
+                    runtime.wait_flag(lease.host_flag, lease.base + value, stream)
                 case Mark(value):
-                    runtime.write_flag(lane.device_flag, base + value, stream)
+                    runtime.write_flag(lease.device_flag, lease.base + value, stream)
                 case Copy(dst, src):
                     runtime.copy(at(dst), at(src), src.nbytes, _direction(dst, src), stream)
                 case Combine():

@@ -13,12 +13,13 @@ from concurrent.futures import Future
 from hetccl import membership
 from hetccl.arrays import Array
 from hetccl.border.switchboard import explain_failure
-from hetccl.device import Lease
+from hetccl.device import Device
 from hetccl.engine._native import Cause, Operation
 from hetccl.engine.errors import HetcclError, UsageError, VendorError
 from hetccl.engine.failures import explain
 from hetccl.engine.program import BoardPlan, Compiled, compile_for_device, compile_for_host
 from hetccl.enqueue import Enqueuer
+from hetccl.lanes import Lane, Lease, Ticket
 from hetccl.membership import Card
 from hetccl.node import Node
 from hetccl.topology.cluster import Cluster
@@ -26,7 +27,7 @@ from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.planner import plan
 from hetccl.vendors import cpu
 from hetccl.vendors.base import VendorComm
-from hetccl.work import Work
+from hetccl.work import ParcelWork, Work
 
 _log = logging.getLogger("hetccl")
 _PLANS_KEPT = 512
@@ -76,34 +77,76 @@ class Group:
         """With `blocks`, the caller promises to wait at once."""
         if self._unusable:
             raise UsageError(self._unusable)
-        compiled = self._compiled(call)
         arrays = [array for array in (src, dst) if array]
-        input, output = src.address if src else 0, dst.address if dst else 0
+        addresses = (src.address if src else 0, dst.address if dst else 0)
         envelope = None if call.receiver is None else (call.root or 0, call.receiver, tag)
-
         if self.device is None:
-            operation = self._native.submit(compiled.program, input, output, envelope, None, blocks)
-            work = Work(self, operation, arrays, None)
+            program = self._compiled(call).program
+            work = Work(
+                self, self._native.submit(program, *addresses, envelope, None, blocks), arrays
+            )
             if blocks:
                 return work
         else:
             self.check()
-            lane, route = self.device.collectives, (self, envelope)
-            if envelope:
-                lane = self.device.transfer_lane(self.rank == call.root, route)
-
-            def submit(lease: Lease) -> Operation:
-                return self._native.submit(compiled.program, 0, 0, envelope, lease, False)
-
-            enqueuer = Enqueuer(self.device, self.island, self.comms, lane, input, output)
-            enqueue = functools.partial(enqueuer.enqueue, compiled.stream)
-            streams = {array.stream() for array in arrays if array.stream}
-            operation, ticket = self.device.launch(
-                self, lane, compiled.span, submit, enqueue, streams, route, arrays
-            )
-            work = Work(self, operation, arrays, ticket)
+            try:
+                work = self._start_on_device(self.device, call, arrays, addresses, envelope)
+            except VendorError as error:
+                self.give_up(error)
+                self.tend()
+                raise self.error() from error
         self._prune()
         self._pending.append(work)  # Holds the arrays, should the caller drop the work.
+        return work
+
+    def _start_on_device(
+        self,
+        device: Device,
+        call: Collective,
+        arrays: list[Array],
+        addresses: tuple[int, int],
+        envelope: tuple[int, int, int] | None,
+    ) -> Work:
+        streams, sends = (
+            {array.stream() for array in arrays if array.stream},
+            self.rank == call.root,
+        )
+        device.refuse_capture(streams)
+        parcel = device.parcels.take(call.nbytes) if envelope else None
+        compiled = self._compiled(call._replace(staged_whole=True) if parcel else call)
+
+        def submit(lease: Lease) -> Operation:
+            return self._native.submit(compiled.program, 0, 0, envelope, lease, False)
+
+        def enqueue(lease: Lease, lane: Lane) -> None:
+            enqueuer = Enqueuer(device, self.island, self.comms, addresses, lease)
+            enqueuer.enqueue(compiled.stream, lane.stream)
+
+        if parcel is None:
+            route = envelope and (self, envelope)
+            lane = device.transfer_lane(sends, route) if route else device.collectives
+            with device.launch(self, lane, compiled.span, streams, route, arrays) as (
+                lease,
+                ticket,
+            ):
+                # The engine goes first: an enqueue can block until transfers have made progress.
+                operation = submit(lease)
+                enqueue(lease, lane)
+            return Work(self, operation, arrays, ticket)
+
+        def copy() -> Ticket:
+            device.refuse_capture(streams)
+            route = None if sends or operation.ended else operation
+            lane = device.transfer_lane(sends, route)
+            with device.launch(self, lane, 1, streams, route, arrays) as (_, ticket):
+                enqueue(lease, lane)
+            return ticket
+
+        operation = submit(lease := parcel.lease(compiled.span))
+        work = ParcelWork(self, operation, arrays, copy)
+        parcel.is_over = work.is_over
+        if sends:
+            work.launch()
         return work
 
     def _compile(self, call: Collective) -> Compiled:
@@ -114,7 +157,7 @@ class Group:
                 peer, self.rank == call.root if call.kind is Kind.SEND_RECV else self.rank < peer
             )
         if self.device is not None:
-            return compile_for_device(schedule, call.signature)
+            return compile_for_device(schedule, call.signature, call.staged_whole)
         ranks = self.island.ranks
         lower = functools.partial(cpu.lower, ranks=ranks, rank=self.rank)
         board = BoardPlan(lower, len(ranks), len(ranks) == self.cluster.size > 1)
@@ -176,7 +219,7 @@ class Group:
                 self.device.release(self, [*self.comms.values()])
 
     def _idle(self) -> bool:
-        return all(work.done() for work in self._pending.copy())
+        return all([work.done() for work in self._pending.copy()])  # noqa: C419, as each may act.
 
     def abort(self, reason: str) -> None:
         if not self._unusable:

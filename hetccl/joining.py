@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ from hetccl import membership
 from hetccl.border.communicators import memberships
 from hetccl.border.switchboard import explain_failure
 from hetccl.engine._native import Cause, board_bytes
-from hetccl.engine.errors import HetcclError, PeerLostError
+from hetccl.engine.errors import HetcclError, MismatchError, PeerLostError
 from hetccl.group import Group
 from hetccl.membership import Card
 from hetccl.node import Node, this_node
@@ -19,17 +19,37 @@ from hetccl.rendezvous import Rendezvous, Store
 from hetccl.topology.collective import Collective, Kind
 
 _Result = TypeVar("_Result")
+_LAST_WORDS_SECONDS, _MOST_WATCHED = 0.5, 8
 _EXCUSE_SECONDS = 3.0  # That a rank which cannot start spends on telling the others.
 
 
-def join(store: Store, prefix: str, rank: int, size: int, timeout: float) -> Group:
-    """Returns once every rank has joined. The store is not used afterwards."""
+def join(
+    store: Store, prefix: str, rank: int, size: int, timeout: float, known: Sequence[Card] = ()
+) -> Group:
+    """Returns once every rank has joined. The store is not used afterwards.
+
+    `known` has the members' cards in an earlier group, by which a death is noticed.
+    """
+    try:
+        return _join(store, prefix, rank, size, timeout, known)
+    except (MismatchError, PeerLostError):
+        if rank == 0:  # It may be serving the store, where the others are about to read the cause.
+            time.sleep(_LAST_WORDS_SECONDS)
+        raise
+
+
+def _join(
+    store: Store, prefix: str, rank: int, size: int, timeout: float, known: Sequence[Card]
+) -> Group:
     with _excusing(Rendezvous(store, prefix, rank, size, min(timeout, _EXCUSE_SECONDS)), "cards"):
         node = this_node()
         card = node.new_card()
     meeting = Rendezvous(store, prefix, rank, size, timeout)
+    if known:
+        meeting.check = _watch_for_deaths(node, known, timeout)
     with _offering_memory(node, card), contextlib.ExitStack() as on_error:
         cards = membership.read_cards(meeting.gather("cards", membership.publish(card)))
+        meeting.check = _watch_for_deaths(node, cards, timeout)
         with _excusing(meeting, "ready"):
             group = _open(node, cards, rank, timeout)
             on_error.callback(group.close)
@@ -48,6 +68,22 @@ def join(store: Store, prefix: str, rank: int, size: int, timeout: float) -> Gro
         meeting.tidy()
         on_error.pop_all()
     return group
+
+
+def _watch_for_deaths(
+    node: Node, cards: Sequence[Card], timeout: float
+) -> Callable[[list[int]], None]:
+    """A late rank is dialled, which does nothing while there is a link, and fails if it is gone."""
+    dials: dict[int, Future[None]] = {}
+
+    def check(missing: list[int]) -> None:
+        for rank in missing[:_MOST_WATCHED]:
+            if rank in dials and dials[rank].done():
+                _reach(rank, dials.pop(rank))
+            if rank not in dials:
+                dials[rank] = node.switchboard.dial(cards[rank].contact, 2 * timeout)
+
+    return check
 
 
 @contextlib.contextmanager
@@ -100,7 +136,9 @@ def _reach(rank: int, attempt: "Future[_Result]") -> _Result:
     try:
         return attempt.result()
     except OSError as error:
-        raise PeerLostError(f"rank {rank} is out of reach: {explain_failure(error)}") from error
+        raise PeerLostError(
+            f"rank {rank} died or is out of reach: {explain_failure(error)}"
+        ) from error
 
 
 def _unique_id(node: Node) -> str:

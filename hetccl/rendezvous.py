@@ -8,11 +8,13 @@ in the store is ever taken for this one's. Values travel as JSON.
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from hetccl.engine.errors import DeadlineError, PeerLostError
+from hetccl.engine.errors import DeadlineError, HetcclError, MismatchError, PeerLostError
 from hetccl.engine.failures import name_ranks
+
+_CHECK_SECONDS = 0.5
 
 
 class Store(Protocol):
@@ -28,22 +30,34 @@ class Rendezvous:
     def __init__(self, store: Store, prefix: str, rank: int, size: int, timeout: float) -> None:
         self._store, self._prefix, self._rank, self._size = store, prefix, rank, size
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self.check: Callable[[list[int]], None] = lambda missing: None
+        """Given the ranks that are late, now and then. It ends the wait by raising."""
         self._missing = [0]
         self._published: list[str] = []
 
     def gather(self, topic: str, value: object) -> list[Any]:
         """Every rank's value, by rank."""
-        key, answer = f"{self._prefix}/{topic}", json.dumps([secrets.token_hex(8), value])
+        key, answer = (
+            f"{self._prefix}/{topic}",
+            json.dumps([secrets.token_hex(8), self._size, value]),
+        )
         try:
             answers = self._follow(key, answer) if self._rank else self._lead(key, answer)
-        except DeadlineError:
+        except HetcclError:
             raise
         except RuntimeError as error:  # How torch's stores report a lost connection.
             raise PeerLostError(
                 f"the store went away while waiting for {name_ranks(self._missing)} to create the "
                 f"group: {str(error).splitlines()[0]}"
             ) from error
-        return [json.loads(answer)[1] for answer in answers]
+        _, sizes, values = zip(*map(json.loads, answers), strict=True)
+        for rank, size in enumerate(sizes):
+            if size != sizes[0]:
+                raise MismatchError(
+                    f"rank {rank} expects {size} ranks, but rank 0 expects {sizes[0]}; give every "
+                    "rank the same WORLD_SIZE"
+                )
+        return list(values)
 
     def tidy(self) -> None:
         """Once every rank is known to have finished. A deleted key would block its readers."""
@@ -84,9 +98,12 @@ class Rendezvous:
         return answers
 
     def _polls(self) -> Iterator[None]:
-        start = time.monotonic()
+        start = checked = time.monotonic()
         while (now := time.monotonic()) < self._deadline:
             yield
+            if now > checked + _CHECK_SECONDS:
+                checked = now
+                self.check(self._missing)
             time.sleep(min(0.1, max(2e-4, (now - start) / 8)))
         raise DeadlineError(
             f"{name_ranks(self._missing)} did not create the group within {self._timeout:g} s; "

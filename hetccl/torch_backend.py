@@ -36,12 +36,12 @@ class ProcessGroupHetccl(dist.ProcessGroup):
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self._store, self._name = options.store, options.group_id
-        self._comm = Communicator(
-            options.store,
-            options.group_rank,
-            options.group_size,
-            timeout=options.timeout.total_seconds(),
-        )
+        timeout, members = options.timeout.total_seconds(), options.global_ranks_in_group
+        self._comm: Communicator
+        if members and isinstance(world := dist.group.WORLD, ProcessGroupHetccl):
+            self._comm = world._comm._derive(options.store, "hetccl", members, timeout)
+        else:
+            self._comm = Communicator(options.store, self.rank(), self.size(), timeout=timeout)
         self._completer = Completer()
         if (device := self._comm._device) and not device.emulated:
             # Streams are made ahead, never while one waits on a flag. This fills torch's pool.
@@ -49,19 +49,19 @@ class ProcessGroupHetccl(dist.ProcessGroup):
         atexit.register(self._at_exit)
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        op, later = _op(opts), _is_async(opts)
+        tensors, op, later = _listed(tensors), _op(opts), _is_async(opts)
         return self._work([self._comm.all_reduce(x, op, async_op=later) for x in tensors], tensors)
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        root, op, later = opts.rootRank, _op(opts), _is_async(opts)
+        tensors, root, op, later = _listed(tensors), opts.rootRank, _op(opts), _is_async(opts)
         return self._work(
             [self._comm.reduce(x, root, op, async_op=later) for x in tensors], tensors
         )
 
     def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        root, later = opts.rootRank, _is_async(opts)
+        tensors, root, later = _listed(tensors), getattr(opts, "rootRank", opts), _is_async(opts)
         return self._work([self._comm.broadcast(x, root, async_op=later) for x in tensors], tensors)
 
     def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = _DEFAULTS) -> TorchWork:
@@ -97,7 +97,7 @@ class ProcessGroupHetccl(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def allgather(self, lists: list[Tensors], xs: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        (outs,), (x,) = lists, xs
+        (outs,), (x,) = ([lists], [xs]) if isinstance(xs, Tensor) else (lists, xs)
         flat = _room_for(self._one_each(outs, x))
         if all(out.numel() == x.numel() for out in outs):
             work = self._comm.all_gather(flat, x, async_op=_is_async(opts))
@@ -199,6 +199,11 @@ class ProcessGroupHetccl(dist.ProcessGroup):
         if equal and any(x.numel() != like.numel() for x in tensors):
             raise UsageError(f"each tensor in the list needs {like.numel()} elements")
         return tensors
+
+
+def _listed(tensors: Tensors | Tensor) -> Tensors:
+    """A group's methods also take a bare tensor."""
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _op(opts: Any) -> str:

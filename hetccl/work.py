@@ -1,13 +1,15 @@
 """A collective that has been started."""
 
 import math
+import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from hetccl.arrays import Array
-from hetccl.device import Ticket, drain
 from hetccl.engine._native import Cause, Operation
 from hetccl.engine.errors import HetcclError
+from hetccl.lanes import Ticket
 
 if TYPE_CHECKING:
     from hetccl.group import Group
@@ -22,7 +24,11 @@ class Work:
     __slots__ = ("_arrays", "_group", "_operation", "_promised", "_ticket")
 
     def __init__(
-        self, group: "Group", operation: Operation, arrays: list[Array], ticket: Ticket | None
+        self,
+        group: "Group",
+        operation: Operation,
+        arrays: list[Array],
+        ticket: Ticket | None = None,
     ) -> None:
         self._group, self._operation, self._arrays, self._ticket = group, operation, arrays, ticket
         self._promised = False
@@ -53,6 +59,7 @@ class Work:
         try:
             if timeout is not None or not operation.wait(_SLICE):
                 self._block(math.inf if timeout is None else timeout)
+            self._finish()
         except BaseException as error:
             self._group.give_up(error)
             raise
@@ -63,6 +70,9 @@ class Work:
     def done(self) -> bool:
         """Whether it is over, well or badly. `wait` then returns or raises at once."""
         return self._operation.ended
+
+    def _finish(self) -> None:
+        """Whatever is left to do once the engine is done."""
 
     def _block(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -78,5 +88,48 @@ class Work:
     def _failure(self) -> HetcclError:
         self._group.tend()
         if self._ticket:
-            drain(self._ticket, _DRAIN_SECONDS)  # So that the caller can use the arrays again.
+            self._ticket.drain(_DRAIN_SECONDS)  # So that the caller can use the arrays again.
         return self._group.error()
+
+
+class ParcelWork(Work):
+    """A send or receive that has a parcel. The engine's part and the device's copy end apart."""
+
+    __slots__ = ("_copy", "_launching")
+
+    def __init__(
+        self, group: "Group", operation: Operation, arrays: list[Array], copy: Callable[[], Ticket]
+    ) -> None:
+        super().__init__(group, operation, arrays)
+        self._copy, self._launching = copy, threading.Lock()
+
+    def launch(self) -> None:
+        with self._launching:
+            if self._ticket is None and not self._operation.failed:
+                self._ticket = self._copy()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if not self._arrays[0].on_host:
+            self.launch()
+        super().wait(timeout)
+
+    def done(self) -> bool:
+        if self._operation.ended:
+            self.launch()
+        return self._operation.failed or self.is_over()
+
+    def is_over(self) -> bool:
+        """Whether neither the engine nor the device will touch the parcel again."""
+        if not self._operation.ended or self._launching.locked():
+            return False
+        return self._ticket.done if self._ticket else self._operation.failed
+
+    def _finish(self) -> None:
+        self.launch()
+        if (
+            self._ticket
+            and not self._operation.failed
+            and not self._ticket.drain(self._group.timeout)
+        ):
+            self._group.fail(Cause.deadline, "waiting for its device to copy a message")
+            raise self._group.error()

@@ -36,6 +36,8 @@ class Collective(NamedTuple):
     received: tuple[int, ...] = ()
     alias: int | None = None
     """In place: the input's address less the output's. Ranks may differ in this."""
+    staged_whole: bool = False
+    """For send/recv: this rank has pinned memory for all of it. The ends may differ in this."""
 
     @property
     def nbytes(self) -> int:

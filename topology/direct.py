@@ -20,8 +20,15 @@ def plan_send_recv(cluster: Cluster, call: Collective, rank: int, tuning: Tuning
     if sending or rank == call.receiver:
         peer = call.receiver if sending else call.root
         array = (call.input if sending else call.output)(0, call.nbytes)
-        for tag, piece in enumerate(link.pieces(peer, array) or [array]):
+        staged = array
+        if call.staged_whole and not link.build.on_host:
+            staged = link.build.buffer(Space.STAGING, "whole", array.nbytes)
+        if sending:
+            link.build.copy(staged, array)
+        for tag, piece in enumerate(link.pieces(peer, staged) or [staged]):
             (link.send if sending else link.recv)(peer, tag, piece, tag % 2, call.nbytes)
+        if not sending:
+            link.build.copy(array, staged)
     return link.build.finish()
 
 
@@ -100,6 +107,6 @@ class _Link:
         self.build.copy(dst, staged)
 
     def _staged(self, piece: Region, slot: object) -> Region:
-        if self.build.on_host or not piece.nbytes:
+        if self.build.on_host or piece.space is Space.STAGING or not piece.nbytes:
             return piece
         return self.build.buffer(Space.STAGING, slot, self._piece_bytes).part(0, piece.nbytes)

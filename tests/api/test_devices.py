@@ -87,6 +87,29 @@ def test_a_call_returns_before_the_device_runs_it_in_stream_order(layout):
     run(layout, _ordering)
 
 
+def _transfers(job):
+    comm, device, other = job.comm(), Device(job), 1 - job.rank
+    for count in (1000, 15_000_000):
+        source, x, got, result = (
+            device.array(np.resize(data(job.rank, 1009), count) * k) for k in (1, 0, 0, 0)
+        )
+        device.hold()
+        x.assign(source)
+        works = [comm.recv(got, other, async_op=True), comm.send(x, other, async_op=True)]
+        for work in works:
+            work.wait()
+        result.assign(got)
+        assert not any(work.done() for work in works)
+        job.meet(f"all have returned {count}")
+        device.release()
+        assert (result.get() == np.resize(data(other, 1009), count)).all()
+
+
+@pytest.mark.parametrize("layout", ["nvidia:2", "amd:1,ascend:1"])
+def test_sends_and_receives_are_ordered_on_the_stream_too(layout):
+    run(layout, _transfers)
+
+
 def _holding(job):
     comm, device = job.comm(), Device(job)
     x = device.array(data(job.rank, 1000))

@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 from definitions import data, reduced
 from jobs import run
 
@@ -130,6 +131,30 @@ def _never_creates(job):
 
 def test_a_timeout_names_the_rank_that_never_created_the_subgroup():
     run("cpu:3", _never_creates)
+
+
+def _dies_before_a_subgroup(job, through_torch):
+    comm = job.init_torch() if through_torch else job.comm(FOR_EVER)
+    job.meet("ready")
+    if job.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(hetccl.PeerLostError, match="rank 2 died"):
+        comm.subgroup(range(4)) if comm else dist.new_group(range(4))
+    job.meet("over", [0, 1, 3])
+
+
+@pytest.mark.parametrize("through_torch", [False, True])
+def test_a_death_ends_the_making_of_a_subgroup(through_torch):
+    run("cpu:4", _dies_before_a_subgroup, through_torch, may_die=[2], deadline=30)
+
+
+def _other_size(job):
+    with pytest.raises(hetccl.MismatchError, match="rank 2 expects 4 ranks, but rank 0 expects 3"):
+        hetccl.Communicator(job.store, job.rank, 3 + (job.rank == 2))
+
+
+def test_ranks_that_disagree_on_the_size_of_the_group():
+    run("cpu:3", _other_size)
 
 
 def _stuck(job, how):

@@ -137,7 +137,9 @@ def test_the_least_traffic_crosses_the_border(two_hosts):
 
 def _unreachable(job, hosts):
     enter(job, hosts)
-    with pytest.raises(hetccl.PeerLostError, match=r"rank 1 is out of reach.*HETCCL_SOCKET_IFNAME"):
+    with pytest.raises(
+        hetccl.PeerLostError, match=r"rank 1 died or is out of reach.*HETCCL_SOCKET_IFNAME"
+    ):
         job.comm(3600)
 
 

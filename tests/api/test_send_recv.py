@@ -10,13 +10,14 @@ pairs = pytest.mark.parametrize("layout", ["cpu:2", "nvidia:2", "amd:1,ascend:1"
 
 def _tags(job):
     comm = job.comm()
-    for count in (5, 900_000):
-        messages = [data(tag, count) for tag in range(4)]
+    # The last are too large to be staged whole.
+    for count, tags in ((5, 100), (300_000, 40), (15_000_000, 3)):
+        messages = [np.resize(data(tag, 1009), count) for tag in range(tags)]
         if job.rank == 0:
             for tag, message in enumerate(messages):
                 comm.send(message, 1, tag)
         else:
-            got = {tag: np.zeros(count, "float32") for tag in (2, 0, 3, 1)}
+            got = {tag: np.zeros(count, "float32") for tag in reversed(range(tags))}
             for work in [comm.recv(x, 0, tag, async_op=True) for tag, x in got.items()]:
                 work.wait()
             assert all((x == messages[tag]).all() for tag, x in got.items())
@@ -29,7 +30,7 @@ def test_receives_are_matched_by_tag(layout):
 
 def _receive_first(job):
     comm, other = job.comm(), 1 - job.rank
-    counts = [3, 2_000_000, 0, 70_000] * 2 + [1] * 100
+    counts = [3, 2_000_000, 0, 70_000] * 2 + [15_000_000] + [1] * 200
     got = [np.zeros(count, "float32") for count in counts]
     works = [comm.recv(x, other, async_op=True) for x in got]
     comm.all_reduce(np.ones(1))

@@ -72,6 +72,11 @@ def _collectives(job):
     dist.all_gather_object(names := [None] * 3, "x" * rank)
     assert names == ["", "x", "xx"]
 
+    dist.group.WORLD.allreduce(x := torch.tensor(1.0)).wait()
+    dist.group.WORLD.broadcast(y := x + rank, 2).wait()
+    dist.group.WORLD.allgather(outs := zeros(1, 1, 1), y[None] + rank).wait()
+    assert torch.cat(outs).tolist() == [5, 6, 7]
+
     pair = dist.new_group([0, 2])
     if rank != 1:
         dist.all_reduce(x := mine(), dist.ReduceOp.AVG, pair)

@@ -52,7 +52,7 @@ def clusters(draw, least=1):
 
 
 @st.composite
-def calls(draw, kind, size, counts):
+def calls(draw, kind, size, counts, whole=True):
     """One call for each rank. They differ only in what ranks may differ in."""
     dtype, op = draw(st.sampled_from(REDUCTIONS))
     if kind is Kind.ALL_TO_ALL:
@@ -77,6 +77,8 @@ def calls(draw, kind, size, counts):
         result.append(
             call._replace(alias=step.get(kind, 0) * rank * call.nbytes if in_place else None)
         )
+    if kind is Kind.SEND_RECV and whole:
+        return [call._replace(staged_whole=draw(st.booleans())) for call in result]
     return result
 
 
@@ -99,7 +101,7 @@ def test_buffers_fit_the_pool_on_the_fastest_links(kind, data):
     cluster = Cluster(tuple(fast))
     whole = kind in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST, Kind.SEND_RECV)
     counts = st.integers(1 << 24, 1 << 26).map(lambda n: n if whole else n // cluster.size)
-    asked = data.draw(calls(kind, cluster.size, counts))
+    asked = data.draw(calls(kind, cluster.size, counts, whole=False))
     for island in cluster.islands:
         schedule = plan(cluster, asked[island.border[-1]], island.border[-1])
         scratch = pool.HOST_SCRATCH if island.capabilities.on_host else pool.DEVICE_SCRATCH
