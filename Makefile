@@ -4,13 +4,22 @@ PACKAGES := border cli engine topology vendors
 NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
 BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
 
-.PHONY: bench test test-gpu benchmarks lint format install clean
+.PHONY: bench test test-abi test-gpu benchmarks lint format install clean
 
 bench: install
 	$(BIN)/hetccl bench --vendors nvidia,amd
 
 test: install
 	$(BIN)/pytest
+
+test-abi: install build/witnesses/headers/fetched build/witnesses/bindings/fetched
+	$(BIN)/pytest -m abi tests/abi
+
+# Outside the environment and without their dependencies, which would replace its torch.
+build/witnesses/%/fetched: tests/abi/%.txt | .venv/created
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --target $(@D) -r $<
+	touch $@
 
 # Needs root, for the network namespaces.
 benchmarks: install
@@ -28,7 +37,7 @@ test-gpu:
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/abi/*.hpp)
 	rm -rf build/lint && mkdir -p build/lint
 	cp -rs $(CURDIR)/hetccl build/lint/
 	cp -rs $(addprefix $(CURDIR)/,$(PACKAGES)) build/lint/hetccl/
@@ -40,7 +49,7 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	@$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(NATIVE) $(wildcard tests/abi/*.hpp)
 
 install: .venv/installed
 
