@@ -174,9 +174,18 @@ def _describe_device_array(x: Any, device: Device | None, writes: bool, copy: bo
         handle = x.__cuda_array_interface__.get("stream")
         return 0 if handle in (None, 1) else int(handle)  # Both name the default stream.
 
-    if copy or interface.get("strides") is not None:
+    dtype, shape = (
+        _numpy_dtype(np.dtype(getattr(x, "dtype", interface["typestr"]))),
+        interface["shape"],
+    )
+    dense = tuple(dtype.size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    if copy or tuple(interface.get("strides") or dense) != dense:
+        if device.emulated or not hasattr(x, "__dlpack__"):  # torch makes the copy.
+            raise UsageError(
+                f"this {type(x).__name__} has gaps or overlaps the output, and cannot be copied "
+                "here; pass a dense array of its own"
+            )
         import torch
 
         return _describe_tensor(torch.from_dlpack(x), device, writes, copy)
-    dtype = _numpy_dtype(np.dtype(getattr(x, "dtype", interface["typestr"])))
-    return Array(address, math.prod(interface["shape"]), dtype, x, stream, None, False)
+    return Array(address, math.prod(shape), dtype, x, stream, None, False)

@@ -16,7 +16,7 @@ from hetccl.engine import pool
 from hetccl.engine.errors import DeadlineError, HetcclError, UsageError, VendorError
 from hetccl.lanes import PORT_BYTES, Lane, Lease, Owner, Ticket
 from hetccl.parcels import Parcels
-from hetccl.vendors.base import Vendor, VendorComm
+from hetccl.vendors.base import Vendor
 
 _log = logging.getLogger("hetccl")
 _RELEASE_SECONDS = 3.0
@@ -110,7 +110,7 @@ class Device:
                 runtime.write_flag(lane.device_flag, ticket.end, lane.stream)
                 runtime.record(ticket.event, lane.stream)
 
-    def release(self, owner: Owner, comms: Iterable[VendorComm]) -> None:
+    def release(self, owner: Owner, endings: Iterable[Callable[[], None]]) -> None:
         """End a group's work on the device, and free its communicators.
 
         NCCL's abort waits for the whole device, where another communicator's kernel may spin until
@@ -125,9 +125,12 @@ class Device:
                 _log.warning("could not stop the vendor's library: %s", error)
 
         attempt(lambda: self._drop_work(owner))
-        threads = [threading.Thread(target=attempt, args=(c.close,), daemon=True) for c in comms]
-        for thread in threads:
-            thread.start()
+        threads = [threading.Thread(target=attempt, args=(end,), daemon=True) for end in endings]
+        try:
+            for thread in threads:
+                thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread at exit, which frees the device anyway.
+            return
         deadline = time.monotonic() + _RELEASE_SECONDS
         for thread in threads:
             thread.join(deadline - time.monotonic())

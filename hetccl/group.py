@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 from hetccl import membership
@@ -68,7 +68,7 @@ class Group:
         self._pending: deque[Work] = deque()
         self._pruning, self._tending = threading.Lock(), threading.Lock()
         self._unusable = ""
-        self._aborted = False
+        self._released = False
         node.groups.append(self)
 
     def start(
@@ -199,12 +199,12 @@ class Group:
         self.fail(Cause.vendor, str(error))
 
     def library_is_sound(self) -> bool:
-        """Fails the group if it is not. A communicator that was aborted since says nothing."""
+        """Fails the group if it is not. A communicator that was freed since says nothing."""
         try:
             for comm in [*self.comms.values()]:
                 comm.check()
         except VendorError as error:
-            if not self._aborted:
+            if not self._released:
                 self.give_up(error)
                 return False
         return True
@@ -212,11 +212,14 @@ class Group:
     def tend(self) -> None:
         """The engine releases a failed group's gates, but only the vendor can end its kernels."""
         with self._tending:
-            if self._aborted or (not self._native.failure() and self.library_is_sound()):
+            if self._released or (not self._native.failure() and self.library_is_sound()):
                 return
-            self._aborted = True
-            if self.device is not None:
-                self.device.release(self, [*self.comms.values()])
+            self._release(comm.close for comm in [*self.comms.values()])
+
+    def _release(self, endings: Iterable[Callable[[], None]]) -> None:
+        self._released = True
+        if self.device is not None:
+            self.device.release(self, endings)
 
     def _idle(self) -> bool:
         return all([work.done() for work in self._pending.copy()])  # noqa: C419, as each may act.
@@ -238,7 +241,11 @@ class Group:
                     work.synchronize()
         while not self._idle() and time.monotonic() < deadline:
             time.sleep(1e-3)
-        self._native.close()
+        with self._tending:
+            is_clean = self._idle() and not self._native.failure()
+            self._native.close()
+            if is_clean:
+                self._release(comm.finish for comm in self.comms.values())
         self.tend()
         self._compiled.cache_clear()
         self._pending.clear()

@@ -132,6 +132,10 @@ class VendorComm(ABC):
         Any thread may call this, more than once. Later calls of other methods raise.
         """
 
+    def finish(self) -> None:
+        """Like `close`, once all work has run: what peers have yet to get is still delivered."""
+        self.close()
+
 
 class Library(ABC):
     """A collective library, such as NCCL."""

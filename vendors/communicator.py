@@ -2,7 +2,7 @@
 
 import threading
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_int
 from typing import NamedTuple
 
@@ -86,6 +86,9 @@ class LibraryComm(VendorComm):
         return state.value
 
     def close(self) -> None:
+        self._end(self._free)
+
+    def _end(self, free: Callable[[], None]) -> None:
         self._closed = True
         if not self._first_close.acquire(blocking=False):
             return
@@ -94,4 +97,4 @@ class LibraryComm(VendorComm):
         for lock in (self._launching, self._querying):
             if lock.acquire(timeout=_GRACE):
                 lock.release()
-        self._free()
+        free()

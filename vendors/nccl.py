@@ -51,6 +51,7 @@ PROTOTYPES = {
     ),
     "ncclCommGetAsyncError": Prototype((c_void_p, POINTER(c_int))),
     "ncclCommAbort": Prototype((c_void_p,)),
+    "ncclCommDestroy": Prototype((c_void_p,)),
     "ncclAllReduce": Prototype((*_BUFFERS, c_int, *_WHERE)),
     "ncclReduce": Prototype((*_BUFFERS, c_int, c_int, *_WHERE)),
     "ncclReduceScatter": Prototype((*_BUFFERS, c_int, *_WHERE)),
@@ -120,10 +121,13 @@ class NcclComm(LibraryComm):
         if (state := self._state()) not in (0, _IN_PROGRESS):
             raise self._api.error("earlier work", state)
 
-    def _free(self) -> None:
-        code = self._api.functions["ncclCommAbort"](self._handle)
-        if code not in (0, _IN_PROGRESS):
-            raise self._api.error("ncclCommAbort", code)
+    def finish(self) -> None:
+        # A kernel ends once its data is queued for NCCL's network thread, which an abort stops.
+        self._end(lambda: self._free("ncclCommDestroy"))
+
+    def _free(self, function: str = "ncclCommAbort") -> None:
+        if (code := self._api.functions[function](self._handle)) not in (0, _IN_PROGRESS):
+            raise self._api.error(function, code)
 
 
 class Nccl(Library):

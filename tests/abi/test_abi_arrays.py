@@ -6,6 +6,8 @@ from drivers import DRIVERS
 from jobs import run
 from numpy.testing import assert_array_equal
 
+import hetccl
+
 pytestmark = pytest.mark.abi
 
 MIXED = "nvidia:2,amd:2"
@@ -75,3 +77,14 @@ def _stream_order(job):
 
 def test_a_collective_is_ordered_on_the_stream_of_a_hip_array():
     run(MIXED, _stream_order)
+
+
+def _overlap(job):
+    x = DRIVERS[job.vendor]().array(np.arange(100))
+    with pytest.raises(hetccl.UsageError, match="overlaps the output"):
+        job.comm().all_reduce(x[0:50], out=x[10:60])
+
+
+@pytest.mark.parametrize("vendor", DRIVERS)
+def test_an_array_that_needs_a_copy_is_refused(vendor):
+    run(vendor, _overlap)

@@ -296,6 +296,19 @@ def test_a_ranks_communicators_are_aborted_together():
     run("nvidia:3,cpu:1", _entangled)
 
 
+def _ends_cleanly(job):
+    comm, ends = job.comm(), []
+    (library,) = comm._group.comms.values()
+    library.close, library.finish = lambda: ends.append("abort"), lambda: ends.append("finish")
+    comm.broadcast(np.ones(3))
+    comm.close()
+    assert ends == ["finish"]
+
+
+def test_a_clean_close_lets_the_library_deliver_its_last_data():
+    run("nvidia:2", _ends_cleanly)
+
+
 def _bystander(job):
     doomed, healthy = job.comm(), job.comm()
     work = doomed.all_reduce(np.ones(8_000_000), async_op=True)
