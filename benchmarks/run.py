@@ -30,7 +30,9 @@ VENDORS = {"n": "nvidia", "a": "amd", "c": "cpu"}
 Groups = dict[str, Any]
 
 
-def job(layout: str, body: Callable[[Groups], Any], on: Sequence[Host] = ()) -> list[Any]:
+def job(
+    layout: str, body: Callable[[Groups], Any], on: Sequence[Host] = (), **more: str
+) -> list[Any]:
     """Run a rank for each letter. With hosts, each vendor's ranks are on one of their own."""
 
     def main(store: Any, rank: int, size: int) -> Any:
@@ -45,7 +47,9 @@ def job(layout: str, body: Callable[[Groups], Any], on: Sequence[Host] = ()) -> 
             {"hetccl": dist.group.WORLD, "gloo": dist.new_group(backend="gloo"), "rss": before}
         )
 
-    settings = [{"HETCCL_VENDOR": VENDORS[letter], "HETCCL_EMULATE": "1"} for letter in layout]
+    settings = [
+        {"HETCCL_VENDOR": VENDORS[letter], "HETCCL_EMULATE": "1", **more} for letter in layout
+    ]
     return run_ranks(settings, main)
 
 
@@ -146,9 +150,10 @@ def extra_memory() -> None:
         return int(memory("VmHWM") - groups["rss"] - GIB)
 
     print("\nPeak resident memory of a rank, less the tensor and torch, for a 1 GiB all-reduce\n")
-    print("| Ranks | Extra, MiB |\n|---|---|")
+    print("| Ranks | Extra, MiB | Planned for 400 Gb/s |\n|---|---|---|")
     for name, layout in (("Emulated nvidia + amd, 2+2", "nnaa"), ("Two cpu ranks", "cc")):
-        print(f"| {name} | {max(job(layout, body)) / MIB:.0f} |", flush=True)
+        slow, fast = (max(job(layout, body, HETCCL_NIC_GBPS=gbps)) / MIB for gbps in ("", "400"))
+        print(f"| {name} | {slow:.0f} | {fast:.0f} |", flush=True)
 
 
 def calls() -> None:

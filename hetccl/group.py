@@ -13,13 +13,11 @@ from concurrent.futures import Future
 from hetccl import membership
 from hetccl.arrays import Array
 from hetccl.border.switchboard import explain_failure
-from hetccl.device import Device
-from hetccl.engine._native import Cause, Operation
+from hetccl.device_call import DeviceCall
+from hetccl.engine._native import Cause
 from hetccl.engine.errors import HetcclError, UsageError, VendorError
 from hetccl.engine.failures import explain
 from hetccl.engine.program import BoardPlan, Compiled, compile_for_device, compile_for_host
-from hetccl.enqueue import Enqueuer
-from hetccl.lanes import Lane, Lease, Ticket
 from hetccl.membership import Card
 from hetccl.node import Node
 from hetccl.topology.cluster import Cluster
@@ -27,7 +25,7 @@ from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.planner import plan
 from hetccl.vendors import cpu
 from hetccl.vendors.base import VendorComm
-from hetccl.work import ParcelWork, Work
+from hetccl.work import Work
 
 _log = logging.getLogger("hetccl")
 _PLANS_KEPT = 512
@@ -52,7 +50,7 @@ class Group:
         """The vendor's communicators, by their members."""
         board_fd, self.slot_bytes = board
         self._node, self.cards = node, cards
-        self._native = node.engine.open(
+        self.native = node.engine.open(
             id=cards[0].nonce,
             epoch=0,
             rank=rank,
@@ -63,7 +61,7 @@ class Group:
             timeout=timeout,
             **membership.tree_of(rank, cluster.size)._asdict(),
         )
-        self._compiled = functools.lru_cache(_PLANS_KEPT)(self._compile)
+        self.compiled = functools.lru_cache(_PLANS_KEPT)(self._compile)
         self._linked = membership.neighbours(cluster, rank)
         self._pending: deque[Work] = deque()
         self._pruning, self._tending = threading.Lock(), threading.Lock()
@@ -81,16 +79,15 @@ class Group:
         addresses = (src.address if src else 0, dst.address if dst else 0)
         envelope = None if call.receiver is None else (call.root or 0, call.receiver, tag)
         if self.device is None:
-            program = self._compiled(call).program
-            work = Work(
-                self, self._native.submit(program, *addresses, envelope, None, blocks), arrays
-            )
+            program = self.compiled(call).program
+            operation = self.native.submit(program, *addresses, envelope, None, blocks)
+            work = Work(self, operation, arrays)
             if blocks:
                 return work
         else:
             self.check()
             try:
-                work = self._start_on_device(self.device, call, arrays, addresses, envelope)
+                work = DeviceCall(self, self.device, arrays, addresses, envelope).start(call)
             except VendorError as error:
                 self.give_up(error)
                 self.tend()
@@ -99,63 +96,12 @@ class Group:
         self._pending.append(work)  # Holds the arrays, should the caller drop the work.
         return work
 
-    def _start_on_device(
-        self,
-        device: Device,
-        call: Collective,
-        arrays: list[Array],
-        addresses: tuple[int, int],
-        envelope: tuple[int, int, int] | None,
-    ) -> Work:
-        streams, sends = (
-            {array.stream() for array in arrays if array.stream},
-            self.rank == call.root,
-        )
-        device.refuse_capture(streams)
-        parcel = device.parcels.take(call.nbytes) if envelope else None
-        compiled = self._compiled(call._replace(staged_whole=True) if parcel else call)
-
-        def submit(lease: Lease) -> Operation:
-            return self._native.submit(compiled.program, 0, 0, envelope, lease, False)
-
-        def enqueue(lease: Lease, lane: Lane) -> None:
-            enqueuer = Enqueuer(device, self.island, self.comms, addresses, lease)
-            enqueuer.enqueue(compiled.stream, lane.stream)
-
-        if parcel is None:
-            route = envelope and (self, envelope)
-            lane = device.transfer_lane(sends, route) if route else device.collectives
-            with device.launch(self, lane, compiled.span, streams, route, arrays) as (
-                lease,
-                ticket,
-            ):
-                # The engine goes first: an enqueue can block until transfers have made progress.
-                operation = submit(lease)
-                enqueue(lease, lane)
-            return Work(self, operation, arrays, ticket)
-
-        def copy() -> Ticket:
-            device.refuse_capture(streams)
-            route = None if sends or operation.ended else operation
-            lane = device.transfer_lane(sends, route)
-            with device.launch(self, lane, 1, streams, route, arrays) as (_, ticket):
-                enqueue(lease, lane)
-            return ticket
-
-        operation = submit(lease := parcel.lease(compiled.span))
-        work = ParcelWork(self, operation, arrays, copy)
-        parcel.is_over = work.is_over
-        if sends:
-            work.launch()
-        return work
-
     def _compile(self, call: Collective) -> Compiled:
         schedule = plan(self.cluster, call, self.rank)
         _log.debug("rank %d plans %s:\n%s", self.rank, call.signature, schedule)
         for peer in schedule.peers() - self._linked:
-            self._link(
-                peer, self.rank == call.root if call.kind is Kind.SEND_RECV else self.rank < peer
-            )
+            is_transfer = call.kind is Kind.SEND_RECV
+            self._link(peer, self.rank == call.root if is_transfer else self.rank < peer)
         if self.device is not None:
             return compile_for_device(schedule, call.signature, call.staged_whole)
         ranks = self.island.ranks
@@ -171,30 +117,30 @@ class Group:
 
         def report(dial: Future[None]) -> None:
             if error := dial.exception():
-                self._native.lose(peer, explain_failure(error))
+                self.native.lose(peer, explain_failure(error))
 
         self._linked.add(peer)
         contact, delay = self.cards[peer].contact, 0 if goes_first else _SECOND_DIAL_SECONDS
         self._node.switchboard.dial(contact, 2 * self.timeout, delay).add_done_callback(report)
 
     def check(self) -> None:
-        if self._native.failure():
+        if self.native.failure():
             raise self.error()
 
     def error(self) -> HetcclError:
-        failure = self._native.failure()
+        failure = self.native.failure()
         assert failure is not None
         return explain(failure)
 
     def fail(self, cause: Cause, detail: str) -> None:
-        self._native.fail(cause, detail)
+        self.native.fail(cause, detail)
 
     def give_up(self, error: BaseException) -> None:
         if not isinstance(error, VendorError):
             return self.fail(Cause.aborted, f"{type(error).__name__} {error}".strip())
         # A library also fails when ranks disagree, and then the vote is about to name the odd one.
         deadline = time.monotonic() + _VOTE_SECONDS
-        while not self._native.failure() and time.monotonic() < deadline:
+        while not self.native.failure() and time.monotonic() < deadline:
             time.sleep(1e-3)
         self.fail(Cause.vendor, str(error))
 
@@ -212,7 +158,7 @@ class Group:
     def tend(self) -> None:
         """The engine releases a failed group's gates, but only the vendor can end its kernels."""
         with self._tending:
-            if self._released or (not self._native.failure() and self.library_is_sound()):
+            if self._released or (not self.native.failure() and self.library_is_sound()):
                 return
             self._release(comm.close for comm in [*self.comms.values()])
 
@@ -222,7 +168,8 @@ class Group:
             self.device.release(self, endings)
 
     def _idle(self) -> bool:
-        return all([work.done() for work in self._pending.copy()])  # noqa: C419, as each may act.
+        # Every one is asked, since that is what copies in a receive that nobody has waited for.
+        return not [work for work in self._pending.copy() if not work.done()]
 
     def abort(self, reason: str) -> None:
         if not self._unusable:
@@ -242,12 +189,12 @@ class Group:
         while not self._idle() and time.monotonic() < deadline:
             time.sleep(1e-3)
         with self._tending:
-            is_clean = self._idle() and not self._native.failure()
-            self._native.close()
+            is_clean = self._idle() and not self.native.failure()
+            self.native.close()
             if is_clean:
                 self._release(comm.finish for comm in self.comms.values())
         self.tend()
-        self._compiled.cache_clear()
+        self.compiled.cache_clear()
         self._pending.clear()
         self._node.groups.remove(self)
 

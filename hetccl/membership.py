@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hetccl.border.communicators import choose_border
 from hetccl.border.handshake import PROTOCOL
 from hetccl.border.switchboard import Contact, parse_contact
-from hetccl.engine.errors import MismatchError, PeerLostError
+from hetccl.engine.errors import MismatchError, PeerLostError, UsageError
 from hetccl.topology.cluster import Cluster, Island
 from hetccl.vendors import CAPABILITIES
 
@@ -46,8 +46,11 @@ def read(published: Sequence[dict[str, Any]]) -> list[Any]:
 
 
 def read_cards(published: Sequence[dict[str, Any]]) -> list[Card]:
-    cards = (Card(*fields) for fields in read(published))
-    return [card._replace(contact=parse_contact(card.contact)) for card in cards]
+    raw = (Card(*fields) for fields in read(published))
+    cards = [card._replace(contact=parse_contact(card.contact)) for card in raw]
+    if len({card.contact.node for card in cards}) < len(cards):
+        raise UsageError("two ranks of the group are in one process; give each its own")
+    return cards
 
 
 def form_cluster(cards: Sequence[Card]) -> Cluster:

@@ -105,7 +105,7 @@ def test_a_forked_child_does_not_hide_its_parents_death():
 
 
 def _absent(job):
-    comm = job.comm().subgroup(range(4), timeout=3) if job.rank < 4 else None
+    comm = job.comm().subgroup(range(4), timeout=3)
     if job.rank == 3:
         job.meet("raised")
     with pytest.raises(hetccl.DeadlineError, match="timed out waiting for rank 3"):

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ from scripts import by_hand
 
 import hetccl
 from hetccl.engine import pool
+from hetccl.rendezvous import Rendezvous
 from hetccl.settings import Settings
 
 
@@ -28,13 +30,11 @@ def _restart(job):
         assert (x == reduced(3, 50) + 3 * attempt).all()
 
 
-def test_a_group_ignores_what_earlier_ones_left_in_the_store(monkeypatch):
+def test_a_group_ignores_what_earlier_ones_left_in_the_store():
     run("cpu:2,amd:1", _restart)
 
 
 def _untidy_restart(job):
-    from hetccl.rendezvous import Rendezvous
-
     Rendezvous.tidy = lambda self: None  # As if each job were killed just after it had started.
     _restart(job)
 
@@ -125,6 +125,16 @@ def _cannot_start(job):
 
 def test_a_rank_that_cannot_start_tells_the_others():
     run(ranks_of("cpu,intel,cpu"), _cannot_start, deadline=30)
+
+
+def _two_in_one(job):
+    with ThreadPoolExecutor(2) as threads:
+        attempts = [threads.submit(hetccl.Communicator, job.store, rank, 2) for rank in range(2)]
+    assert all("in one process" in str(attempt.exception()) for attempt in attempts)
+
+
+def test_two_ranks_in_one_process_are_refused():
+    run("cpu:1", _two_in_one)
 
 
 def _other_version(job):

@@ -1,0 +1,74 @@
+"""Starts one collective, send or receive on a rank that has a device."""
+
+from typing import TYPE_CHECKING
+
+from hetccl.arrays import Array
+from hetccl.device import Device
+from hetccl.engine._native import Operation
+from hetccl.engine.program import Compiled
+from hetccl.enqueue import Enqueuer
+from hetccl.lanes import Lane, Lease, Ticket
+from hetccl.parcels import Parcel
+from hetccl.topology.collective import Collective
+from hetccl.work import ParcelWork, Work
+
+if TYPE_CHECKING:
+    from hetccl.group import Group
+
+
+class DeviceCall:
+    def __init__(
+        self,
+        group: "Group",
+        device: Device,
+        arrays: list[Array],
+        addresses: tuple[int, int],
+        envelope: tuple[int, int, int] | None,
+    ) -> None:
+        self._group, self._device, self._arrays = group, device, arrays
+        self._addresses, self._envelope = addresses, envelope
+        self._sends = envelope is not None and envelope[0] == group.rank
+        self._streams = {array.stream() for array in arrays if array.stream}
+
+    def start(self, call: Collective) -> Work:
+        self._device.refuse_capture(self._streams)
+        if self._envelope and (parcel := self._device.parcels.take(call.nbytes)):
+            return self._in_parcel(self._group.compiled(call._replace(staged_whole=True)), parcel)
+        return self._on_lane(self._group.compiled(call))
+
+    def _on_lane(self, compiled: Compiled) -> Work:
+        group, device = self._group, self._device
+        route = self._envelope and (group, self._envelope)
+        lane = device.transfer_lane(self._sends, route) if route else device.collectives
+        frame = device.launch(group, lane, compiled.span, self._streams, route, self._arrays)
+        with frame as (lease, ticket):
+            # The engine goes first: an enqueue can block until transfers have made progress.
+            operation = self._submit(compiled, lease)
+            self._enqueue(compiled, lease, lane)
+        return Work(group, operation, self._arrays, ticket)
+
+    def _in_parcel(self, compiled: Compiled, parcel: Parcel) -> Work:
+        group, device, lease = self._group, self._device, parcel.lease(compiled.span)
+        operation = self._submit(compiled, lease)
+
+        def copy() -> Ticket:
+            device.refuse_capture(self._streams)
+            route = None if self._sends or operation.ended else operation
+            lane = device.transfer_lane(self._sends, route)
+            with device.launch(group, lane, 1, self._streams, route, self._arrays) as (_, ticket):
+                self._enqueue(compiled, lease, lane)
+            return ticket
+
+        work = ParcelWork(group, operation, self._arrays, copy)
+        parcel.is_over = work.is_over
+        if self._sends:
+            work.launch()
+        return work
+
+    def _submit(self, compiled: Compiled, lease: Lease) -> Operation:
+        return self._group.native.submit(compiled.program, 0, 0, self._envelope, lease, False)
+
+    def _enqueue(self, compiled: Compiled, lease: Lease, lane: Lane) -> None:
+        group = self._group
+        enqueuer = Enqueuer(self._device, group.island, group.comms, self._addresses, lease)
+        enqueuer.enqueue(compiled.stream, lane.stream)
