@@ -69,7 +69,8 @@ def bench(
     )
     if emulate is None and settings.flag("HETCCL_EMULATE"):
         emulate = True
-    if place := launchers.place():
+    # Slurm's interactive shell is a job of one task, in which the ranks are ours to start.
+    if (place := launchers.place()) and (place[1] > 1 or "RANK" in os.environ):
         plan.require_ranks(place[1])
         os.environ.update(roster.rank_in_job(requests, *place, emulate))
         from hetccl.cli.measure import run_rank

@@ -11,7 +11,10 @@ from hetccl.rendezvous import Store
 
 def place() -> tuple[int, int] | None:
     """This process's rank and the job's size, if it is part of a job."""
-    for rank_name, size_name in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+    names = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+    if os.environ.get("MASTER_ADDR"):  # A batch script has these two as well, without being a rank.
+        names.append(("SLURM_PROCID", "SLURM_NTASKS"))
+    for rank_name, size_name in names:
         rank, size = settings.integer(rank_name), settings.integer(size_name)
         if rank is not None and size is not None:
             if rank >= size:

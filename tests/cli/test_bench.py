@@ -86,8 +86,13 @@ def test_under_torchrun_it_is_one_rank():
     assert "Rank  1 on" in outcome.stdout.partition("nvidia (emulated)")[2]
 
 
-def test_under_srun_it_is_one_rank():
-    names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+def test_in_slurms_interactive_shell_it_starts_the_ranks():
+    assert "nRanks 2" in bench("-e", "8", SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="1").stdout
+
+
+@pytest.mark.parametrize("size", ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"])
+def test_under_srun_it_is_one_rank(size):
+    names = ("SLURM_PROCID", size)
     first, second = by_hand("ascend,cpu", [*BENCH, "-e", "8", "--compare", "gloo", *QUICK], names)
     assert [len(row) for row in rows(first)] == [15]
     assert (second.returncode, second.stdout) == (0, "")
