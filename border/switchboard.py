@@ -89,14 +89,18 @@ class Switchboard:
             endpoints.append(Endpoint(nic.name, ip, ports[0], ports[-1], nic.gbps))
         return endpoints
 
-    async def _fetch(self, peer: Contact, name: int) -> int:
+    async def _ask(self, sock: socket.socket, peer: Contact, role: Role, subject: int = 0) -> None:
+        """The dialler's whole handshake, up to the listener's consent."""
         key = handshake.make_key(peer.secret, self._token)
+        transcript = await handshake.greet(sock, key, self.contact.node, peer.node)
+        await handshake.request(sock, key, transcript, role, subject)
+        await handshake.read(sock, 1)
+
+    async def _fetch(self, peer: Contact, name: int) -> int:
         with socket.socket(socket.AF_UNIX) as sock:
             sock.setblocking(False)
             await self._loop.sock_connect(sock, _door(peer.node))
-            transcript = await handshake.greet(sock, key, self.contact.node, peer.node)
-            await handshake.request(sock, key, transcript, Role.BOARD, name)
-            await handshake.read(sock, 1)  # The descriptor follows at once.
+            await self._ask(sock, peer, Role.BOARD, name)  # The descriptor follows at once.
             sock.settimeout(_HANDSHAKE_SECONDS)
             fds = socket.recv_fds(sock, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
         if not fds:
@@ -125,9 +129,7 @@ class Switchboard:
         # The control socket goes last, since it is what makes the link count as connected.
         for rail, role in [*stripes, (rails[0], Role.CONTROL)]:
             with await rail.connect() as sock:
-                transcript = await handshake.greet(sock, key, self.contact.node, peer.node)
-                await handshake.request(sock, key, transcript, role)
-                await handshake.read(sock, 1)
+                await self._ask(sock, peer, role)
                 self._attach(sock, peer.node, role)
 
     def _accept(self, listener: socket.socket) -> None:

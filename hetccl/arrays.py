@@ -174,10 +174,8 @@ def _describe_device_array(x: Any, device: Device | None, writes: bool, copy: bo
         handle = x.__cuda_array_interface__.get("stream")
         return 0 if handle in (None, 1) else int(handle)  # Both name the default stream.
 
-    dtype, shape = (
-        _numpy_dtype(np.dtype(getattr(x, "dtype", interface["typestr"]))),
-        interface["shape"],
-    )
+    dtype = _numpy_dtype(np.dtype(getattr(x, "dtype", interface["typestr"])))
+    shape = interface["shape"]
     dense = tuple(dtype.size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     if copy or tuple(interface.get("strides") or dense) != dense:
         if device.emulated or not hasattr(x, "__dlpack__"):  # torch makes the copy.
