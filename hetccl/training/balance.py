@@ -1,0 +1,107 @@
+"""Gives each rank as much of a batch as it is fast, and weights its gradient to match."""
+
+import heapq
+import itertools
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hetccl.engine.errors import UsageError
+
+_LEAST_TIMINGS = 3
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one rank can do."""
+
+    speed: float = 1.0
+    """Samples a second. Only the ratios between ranks matter."""
+    limit: int | None = None
+    """The most samples of a step that its memory holds."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.speed < math.inf:
+            raise UsageError(f"the speed is {self.speed}; give samples a second, above 0")
+        if self.limit is not None and self.limit < 1:
+            raise UsageError(f"the limit is {self.limit}; give at least 1 sample, or None")
+
+
+def split_batch(samples: int, capacities: Sequence[Capacity]) -> list[int]:
+    """How many of the samples each rank takes, so that the last to finish does so soonest.
+
+    That is in proportion to speed, except that a rank at its limit leaves the rest to the others.
+    """
+    if samples < 0:
+        raise UsageError(f"a batch cannot have {samples} samples")
+
+    def finishing_times(rank: int) -> Iterator[tuple[float, int]]:
+        capacity = capacities[rank]
+        return ((n / capacity.speed, rank) for n in range(1, (capacity.limit or samples) + 1))
+
+    ranks = range(len(capacities))
+    soonest = itertools.islice(heapq.merge(*map(finishing_times, ranks)), samples)
+    taken = Counter(rank for _, rank in soonest)
+    if taken.total() < samples:
+        raise UsageError(
+            f"a batch of {samples} samples does not fit {len(ranks)} ranks whose limits add up to "
+            f"{taken.total()}; make the batch smaller, raise a limit, or add ranks"
+        )
+    return [taken[rank] for rank in ranks]
+
+
+def measure_speed(step: Callable[[], object], samples: int, seconds: float = 2.0) -> float:
+    """This rank's samples a second, from the median time of `step` after one call to warm up."""
+
+    def timed() -> float:
+        start = time.perf_counter()
+        step()
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        return time.perf_counter() - start
+
+    timed()
+    timings, end = list[float](), time.perf_counter() + seconds
+    while len(timings) < _LEAST_TIMINGS or time.perf_counter() < end:
+        timings.append(timed())
+    return samples / statistics.median(timings)
+
+
+def measure_capacities(
+    step: Callable[[], object],
+    samples: int,
+    *,
+    limit: int | None = None,
+    seconds: float = 2.0,
+    group: dist.ProcessGroup | None = None,
+) -> list[Capacity]:
+    """Every rank's capacity, the same list on all. `limit` is this rank's own.
+
+    `step` runs forward and backward on `samples` samples. It must make no collective, or all ranks
+    would seem as slow as the slowest: use the model before DDP or FSDP2 wraps it.
+    """
+    dist.barrier(group)  # Ranks that share a host or a power budget are timed under that load.
+    own = Capacity(measure_speed(step, samples, seconds), limit)
+    capacities: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(capacities, own, group)
+    return capacities
+
+
+def loss_scale(count: int | torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+    """The factor for a loss that is a sum of `count` terms on this rank, such as one a token.
+
+    DDP and FSDP2 average the ranks' gradients. With this factor, that average is the gradient of
+    the mean over all the ranks' terms. It is 0 where `count` is. A collective of one number, which
+    stays on `count`'s device.
+    """
+    own = torch.as_tensor(count, dtype=torch.int64)
+    dist.all_reduce(total := own.clone(), group=group)
+    dtype = torch.float64 if own.is_cpu else torch.float32  # Not every device has float64.
+    return (own > 0).to(dtype) * dist.get_world_size(group) / total.clamp(min=1)
