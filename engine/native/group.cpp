@@ -149,6 +149,11 @@ Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
     operation.lease->release(release->gate);
     return Progress::done;
   }
+  if (const auto* probe = std::get_if<Probe>(&action)) {
+    const auto sender = find_sender(operation.envelope->tag);
+    if (sender) std::memcpy(probe->sender.in(operation.bases), &*sender, sizeof *sender);
+    return sender ? Progress::done : Progress::waiting;
+  }
   const auto& local = std::get<Combine>(action);
   std::vector<const void*> sources;
   for (const Region& source : local.sources)
@@ -157,6 +162,19 @@ Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
   combine(local.how, local.dst.in(operation.bases) + entry.done, sources, nbytes);
   entry.done += nbytes;
   return entry.done == local.dst.nbytes ? Progress::done : Progress::moved;
+}
+
+// Senders take turns, so that a busy one cannot starve the rest.
+std::optional<uint32_t> Group::find_sender(uint32_t tag) {
+  auto entry = links_.upper_bound(last_sender_);
+  for (size_t left = links_.size(); left; --left, ++entry) {
+    if (entry == links_.end()) entry = links_.begin();
+    const auto next = next_of_envelope_.find({entry->first, view_.rank, tag});
+    const uint64_t sequence = kEnvelopeBit | (next == next_of_envelope_.end() ? 0 : next->second);
+    if (entry->second->offers({view_.id, view_.epoch, sequence, uint64_t{tag} << 32}))
+      return last_sender_ = entry->first;
+  }
+  return std::nullopt;
 }
 
 // An operation's last frames must reach the kernel first, since its caller may exit at once.
@@ -254,6 +272,11 @@ std::vector<uint32_t> Group::awaited(const Operation& operation) const {
       more = election_.awaited({operation.sequence, vote->round});
     } else if (std::holds_alternative<Pass>(action)) {
       more = board_->awaited();
+    } else if (std::holds_alternative<Probe>(action)) {
+      const bool alone = departed_.size() + 1 == view_.nodes.size();  // Until then, none is missed.
+      for (uint32_t rank = 0; rank < view_.nodes.size(); ++rank) {
+        if (rank != view_.rank && (alone || !departed_.contains(rank))) more.push_back(rank);
+      }
     }
     ranks.insert(ranks.end(), more.begin(), more.end());
   }

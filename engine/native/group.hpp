@@ -63,6 +63,7 @@ class Group {
   bool run(const std::shared_ptr<Operation>& operation);
   void begin(const std::shared_ptr<Operation>& operation, uint32_t step);
   Progress poll(Operation& operation, Operation::Active& entry);
+  std::optional<uint32_t> find_sender(uint32_t tag);
   void end(Operation& operation, Operation::State state);
   void on_control(uint32_t from, const Frame& frame, const std::string& payload);
 
@@ -90,6 +91,7 @@ class Group {
   uint64_t next_sequence_ = 0;
   std::map<Envelope, uint64_t> next_of_envelope_;
   size_t messages_ = 0;
+  uint32_t last_sender_ = 0;
   std::optional<Failure> failure_;
   std::optional<Failure> verdict_;  // This rank's own finding, which takes effect after the step.
   std::optional<Failure> news_;     // Another rank's, which takes effect once nothing can finish.

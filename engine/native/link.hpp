@@ -61,6 +61,7 @@ class Link {
   bool flushed() const { return outbox_.empty() || !control_; }
   bool delivered() const;
   bool awaited_by(uint64_t group) const;
+  bool offers(const Key& key) const { return offers_.contains(key); }
 
  private:
   struct Outgoing : Transfer {

@@ -121,6 +121,8 @@ void bind_program(nb::module_& m) {
            })
       .def("add_vote",
            [](Self& self, uint32_t round, After after) { return self->add(Vote{round}, after); })
+      .def("add_probe", [](Self& self, RegionTuple sender,
+                           After after) { return self->add(Probe{region(sender)}, after); })
       .def("add_await", [](Self& self, uint64_t mark,
                            After after) { return self->add(AwaitDevice{mark}, after); })
       .def("add_release", [](Self& self, uint64_t gate, After after) {
@@ -221,6 +223,8 @@ void bind_engine(nb::module_& m) {
       .def(
           "failure", [](GroupHandle& self) { return self.engine->failure(*self.group); },
           Unlocked())
+      .def("set_timeout",
+           [](GroupHandle& self, double seconds) { self.timeout = duration(seconds); })
       .def("close", [](GroupHandle& self) { self.engine->close(*self.group); }, Unlocked());
 
   // An engine is never freed: a forked child has a copy of it, without its thread.

@@ -58,7 +58,12 @@ struct ReleaseDevice {  // Lets the device past this gate.
   uint64_t gate;
 };
 
-using Action = std::variant<Message, Combine, Pass, Vote, AwaitDevice, ReleaseDevice>;
+// Until some rank offers its next message with the envelope's tag. Writes that rank, as 32 bits.
+struct Probe {
+  Region sender;
+};
+
+using Action = std::variant<Message, Combine, Pass, Vote, AwaitDevice, ReleaseDevice, Probe>;
 
 struct Program {
   struct Step {
