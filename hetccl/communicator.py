@@ -45,10 +45,8 @@ class Communicator:
     ) -> Self:
         if not 0 <= rank < size:
             raise UsageError(f"rank {rank} is not in a group of {size}; ranks count from 0")
-        if not timeout > 0:
-            raise UsageError(f"the timeout is {timeout}; give a number of seconds above 0")
         self._store, self._prefix, self._rank, self._size = store, prefix, rank, size
-        self._group = join(store, prefix, rank, size, min(timeout, _LONGEST_TIMEOUT), known)
+        self._group = join(store, prefix, rank, size, _bounded(timeout), known)
         self._device = self._group.device
         return self
 
@@ -153,6 +151,11 @@ class Communicator:
         known, rank = [self._group.cards[member] for member in members], members.index(self._rank)
         return object.__new__(type(self))._join(store, prefix, rank, len(members), timeout, known)
 
+    def _set_timeout(self, seconds: float) -> None:
+        """For the calls from now on."""
+        self._group.timeout = _bounded(seconds)
+        self._group.native.set_timeout(self._group.timeout)
+
     def abort(self) -> None:
         """Fail the group's collectives on every rank. Waits for no peer; any thread may call it."""
         self._group.abort("")
@@ -237,8 +240,7 @@ class Communicator:
         sender, receiver = self._checked(sender), self._checked(receiver)
         if sender == receiver:
             raise UsageError("a rank cannot send to itself; copy the array instead")
-        if not 0 <= tag < 1 << 32:
-            raise UsageError(f"the tag is {tag}; use one from 0 to 2^32 - 1")
+        check_tag(tag)
         return Collective(Kind.SEND_RECV, array.dtype, array.elements, None, sender, receiver)
 
     def _checked(self, rank: int) -> int:
@@ -263,3 +265,14 @@ class Communicator:
             self._group.give_up(error)
             raise
         return work
+
+
+def check_tag(tag: int) -> None:
+    if not 0 <= tag < 1 << 32:
+        raise UsageError(f"the tag is {tag}; use one from 0 to 2^32 - 1")
+
+
+def _bounded(timeout: float) -> float:
+    if not timeout > 0:
+        raise UsageError(f"the timeout is {timeout}; give a number of seconds above 0")
+    return min(timeout, _LONGEST_TIMEOUT)

@@ -1,8 +1,9 @@
-"""The `torch.distributed` backend: each of torch's calls as calls of a `Communicator`."""
+"""The `torch.distributed` backend: a group's life cycle, and what all its calls share."""
 
 import atexit
-import math
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,142 +11,121 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hetccl.arrays import copy_tensor
 from hetccl.communicator import Communicator
-from hetccl.engine.errors import UsageError
-from hetccl.torch_work import Completer, TorchWork
-from hetccl.work import Work
+from hetccl.torch_collectives import Collectives, Tensors, call
+from hetccl.torch_functional import register_kernels
+from hetccl.torch_hooks import is_profiling, open_range, untraced_methods
+from hetccl.torch_threads import Completer
+from hetccl.torch_transfers import Transfers
+from hetccl.torch_work import TorchWork
 
-_OPS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.PRODUCT: "prod",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.BAND: "band",
-    dist.ReduceOp.BOR: "bor",
-    dist.ReduceOp.BXOR: "bxor",
-}
-_DEFAULTS: Any = SimpleNamespace(reduceOp=dist.ReduceOp.SUM, rootRank=0, asyncOp=True)
 _JOIN_SECONDS = 5.0
+_TRANSFERS = ("send", "recv", "recvAnySource")
+_BACKEND = SimpleNamespace(
+    supports_splitting=False,
+    supports_coalescing=False,
+    supports_time_estimate=False,
+    supports_shrinking=False,
+    supports_tensor_alloc=lambda device: False,
+)
 
-Tensors = list[Tensor]
 
-
-class ProcessGroupHetccl(dist.ProcessGroup):
+@untraced_methods
+class ProcessGroupHetccl(Collectives):
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
-        self._store, self._name = options.store, options.group_id
+        # torch's last prefix is a device's name, which may be `cuda` here and `npu` on a peer.
+        self._store, self._name = options.store.underlying_store, options.group_id
         timeout, members = options.timeout.total_seconds(), options.global_ranks_in_group
-        self._comm: Communicator
         if members and isinstance(world := dist.group.WORLD, ProcessGroupHetccl):
-            self._comm = world._comm._derive(options.store, "hetccl", members, timeout)
+            self._comm = world._comm._derive(self._store, "hetccl", members, timeout)
         else:
-            self._comm = Communicator(options.store, self.rank(), self.size(), timeout=timeout)
+            self._comm = Communicator(self._store, self.rank(), self.size(), timeout=timeout)
         self._completer = Completer()
-        if (device := self._comm._device) and not device.emulated:
+        self._transfers = Transfers(self._comm, self._completer)
+        self._calls = 0
+        self._coalesced: list[TorchWork] | None = None
+        for device in self._device_types:
+            register_kernels(device.type)
+        if (own := self._comm._device) and not own.emulated:
             # Streams are made ahead, never while one waits on a flag. This fills torch's pool.
-            getattr(torch, device.vendor.device_type).Stream(device.index)
+            getattr(torch, own.vendor.device_type).Stream(own.index)
         atexit.register(self._at_exit)
 
-    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        tensors, op, later = _listed(tensors), _op(opts), _is_async(opts)
-        return self._work([self._comm.all_reduce(x, op, async_op=later) for x in tensors], tensors)
-
-    allreduce_coalesced = allreduce
-
-    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        tensors, root, op, later = _listed(tensors), opts.rootRank, _op(opts), _is_async(opts)
-        return self._work(
-            [self._comm.reduce(x, root, op, async_op=later) for x in tensors], tensors
-        )
-
-    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        tensors, root, later = _listed(tensors), getattr(opts, "rootRank", opts), _is_async(opts)
-        return self._work([self._comm.broadcast(x, root, async_op=later) for x in tensors], tensors)
-
-    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = _DEFAULTS) -> TorchWork:
-        return self.all_gather_single_coalesced([out], [x], opts)
-
-    def all_gather_single_coalesced(
-        self, outs: Tensors, xs: Tensors, opts: Any = _DEFAULTS
-    ) -> TorchWork:
-        pairs, later = zip(outs, xs, strict=True), _is_async(opts)
-        return self._work([self._comm.all_gather(*pair, async_op=later) for pair in pairs], outs)
-
-    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = _DEFAULTS) -> TorchWork:
-        return self.reduce_scatter_single_coalesced([out], [x], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outs: Tensors, xs: Tensors, opts: Any = _DEFAULTS
-    ) -> TorchWork:
-        pairs, op, later = zip(outs, xs, strict=True), _op(opts), _is_async(opts)
-        works = [self._comm.reduce_scatter(*pair, op, async_op=later) for pair in pairs]
-        return self._work(works, outs)
-
-    def all_to_all_single(
-        self, out: Tensor, x: Tensor, out_rows: list[int], rows: list[int], opts: Any = _DEFAULTS
-    ) -> TorchWork:
-        counts = _counts(out, out_rows), _counts(x, rows)
-        return self._work([self._comm.all_to_all(out, x, *counts, async_op=_is_async(opts))], [out])
-
-    # The names in torch 2.11 and 2.12.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def allgather(self, lists: list[Tensors], xs: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        (outs,), (x,) = ([lists], [xs]) if isinstance(xs, Tensor) else (lists, xs)
-        flat = _room_for(self._one_each(outs, x))
-        if all(out.numel() == x.numel() for out in outs):
-            work = self._comm.all_gather(flat, x, async_op=_is_async(opts))
-        else:
-            copies, counts = x.detach().flatten().repeat(len(outs)), [o.numel() for o in outs]
-            work = self._comm.all_to_all(flat, copies, counts, async_op=_is_async(opts))
-        return self._work([work], outs, lambda: _unflatten(flat, outs))
-
-    def reduce_scatter(
-        self, outs: Tensors, lists: list[Tensors], opts: Any = _DEFAULTS
-    ) -> TorchWork:
-        (out,), (xs,) = outs, lists
-        if all(x.numel() == out.numel() for x in self._one_each(xs, out)):
-            return self.reduce_scatter_single(out, _flatten(xs), opts)
-        op, later = _op(opts), _is_async(opts)
-        works = [self._comm.reduce(x, r, op, out=out, async_op=later) for r, x in enumerate(xs)]
-        return self._work(works, outs)
-
-    def gather(self, lists: list[Tensors], xs: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        (x,), outs = xs, lists[0] if opts.rootRank == self._comm.rank else []
-        flat = _room_for(self._one_each(outs, x, equal=True)) if outs else x
-        work = self._comm.gather(flat, x, opts.rootRank, async_op=_is_async(opts))
-        return self._work([work], outs, lambda: _unflatten(flat, outs))
-
-    def scatter(self, outs: Tensors, lists: list[Tensors], opts: Any = _DEFAULTS) -> TorchWork:
-        (out,), is_root = outs, opts.rootRank == self._comm.rank
-        flat = _flatten(self._one_each(lists[0], out, equal=True)) if is_root else None
-        work = self._comm.scatter(out, flat, opts.rootRank, async_op=_is_async(opts))
-        return self._work([work], outs)
-
-    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        flat, packed = _room_for(self._one_each(outs, xs[0])), _flatten(self._one_each(xs, xs[0]))
-        counts = [out.numel() for out in outs], [x.numel() for x in xs]
-        work = self._comm.all_to_all(flat, packed, *counts, async_op=_is_async(opts))
-        return self._work([work], outs, lambda: _unflatten(flat, outs))
-
+    @call("send")
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> TorchWork:
-        return self._work([self._comm.send(x, dst, tag, async_op=True) for x in tensors], tensors)
+        (x,) = tensors
+        return self._transfers.send(x, dst, tag)
 
+    @call("recv")
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> TorchWork:
-        works = [self._comm.recv(x, src, tag, async_op=True) for x in tensors]
-        return TorchWork(self._completer, works, tensors, source=src)
+        (x,) = tensors
+        return self._transfers.recv(x, src, tag)
 
+    @call("recvAnySource")
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
-        raise UsageError("hetccl, like NCCL, cannot receive from any source; pass `src`")
+        (x,) = tensors
+        return self._transfers.recv(x, None, tag)
 
-    def barrier(self, opts: Any = _DEFAULTS) -> TorchWork:
-        return self._work([self._comm.barrier(async_op=_is_async(opts))], [])
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """Any barrier names the ranks that it misses."""
+        self.barrier(SimpleNamespace(timeout=timeout)).wait()
+
+    def _frame(
+        self,
+        name: str,
+        inputs: Iterable[Any],
+        method: Callable[..., TorchWork],
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+    ) -> TorchWork:
+        if self._completer.has_callbacks and name not in _TRANSFERS:
+            # A callback may start collectives. With NCCL it has by now, so that is their order.
+            self._completer.drain(2 * self._comm._group.timeout)
+        if is_profiling():
+            work = self._profile(name, inputs, lambda: method(self, *args, **named))
+        else:
+            work = method(self, *args, **named)
+        self._calls += 1
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _profile(
+        self, name: str, inputs: Iterable[Any], start: Callable[[], TorchWork]
+    ) -> TorchWork:
+        """As with Gloo, a range on the host lasts until the end. As with NCCL, others do not."""
+        with contextlib.ExitStack() as ending:
+            ending.callback(end := open_range(f"hetccl:{name}", [*_tensors_in(inputs)]))
+            if not (work := start()).on_host():
+                return work
+            ending.pop_all()
+
+        def watch() -> None:
+            with contextlib.suppress(RuntimeError):  # The caller's own wait raises it.
+                for part in work.parts:
+                    part.wait()
+            end()
+
+        work.after_wait += (self._completer.spawn(watch).join,)
+        return work
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> TorchWork:
+        works, self._coalesced = self._coalesced or [], None
+        whole = TorchWork(
+            self._completer,
+            [part for work in works for part in work.parts],
+            [output for work in works for output in work.result()],
+            lambda: [work.wait() for work in works],
+        )
+        whole.in_order = all(work.in_order for work in works)
+        return whole
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._comm._set_timeout(timeout.total_seconds())
 
     def abort(self) -> None:
         self._comm.abort()
@@ -166,8 +146,16 @@ class ProcessGroupHetccl(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "hetccl"
 
+    _get_backend_name = getBackendName
+
     def get_group_store(self) -> Any:
         return self._store
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Ranks count from 0, so they have nothing to agree on."""
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
@@ -183,54 +171,11 @@ class ProcessGroupHetccl(dist.ProcessGroup):
         return [*real, torch.device("cpu")]
 
     def _get_backend(self, device: torch.device) -> Any:
-        unsupported = ("splitting", "coalescing", "time_estimate", "shrinking")
-        return SimpleNamespace(**{f"supports_{feature}": False for feature in unsupported})
+        return _BACKEND
 
-    def _work(
-        self, works: list[Work], outputs: Tensors, finish: Callable[[], object] | None = None
-    ) -> TorchWork:
-        return TorchWork(self._completer, works, outputs, finish)
-
-    def _one_each(self, tensors: Tensors, like: Tensor, equal: bool = False) -> Tensors:
-        if len(tensors) != self._comm.size or any(x.dtype != like.dtype for x in tensors):
-            raise UsageError(
-                f"the list needs a {like.dtype} tensor for each of {self._comm.size} ranks"
-            )
-        if equal and any(x.numel() != like.numel() for x in tensors):
-            raise UsageError(f"each tensor in the list needs {like.numel()} elements")
-        return tensors
+    get_backend = _get_backend
 
 
-def _listed(tensors: Tensors | Tensor) -> Tensors:
-    """A group's methods also take a bare tensor."""
-    return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _op(opts: Any) -> str:
-    op = getattr(opts, "reduceOp", opts)
-    if (name := _OPS.get(getattr(op, "op", op))) is None:
-        raise UsageError("PREMUL_SUM is not supported; scale the tensor, and use SUM")
-    return name
-
-
-def _is_async(opts: Any) -> bool:
-    return getattr(opts, "asyncOp", True)
-
-
-def _counts(x: Tensor, rows: Sequence[int]) -> list[int] | None:
-    return [count * math.prod(x.shape[1:]) for count in rows] or None
-
-
-def _room_for(tensors: Tensors) -> Tensor:
-    return tensors[0].new_empty(sum(x.numel() for x in tensors))
-
-
-def _flatten(tensors: Tensors) -> Tensor:
-    return torch.cat([x.detach().reshape(-1) for x in tensors])
-
-
-def _unflatten(flat: Tensor, tensors: Tensors) -> None:
-    start = 0
-    for x in tensors:
-        copy_tensor(x, flat[start : start + x.numel()].view(x.shape))
-        start += x.numel()
+def _tensors_in(nested: Iterable[Any]) -> Iterator[Tensor]:
+    for each in nested:
+        yield from [each] if isinstance(each, Tensor) else _tensors_in(each)

@@ -1,80 +1,72 @@
 """hetccl's work as torch's, with the futures that DDP chains on."""
 
-import queue
-import threading
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 from hetccl.arrays import Handover
+from hetccl.torch_hooks import at_end_of_backward, in_backward, untraced_methods, will_chain
+from hetccl.torch_threads import Completer
 from hetccl.work import Work
 
 
-class Completer:
-    """Completes futures in order, on a thread of its own, where their callbacks then run."""
+class Part(Protocol):
+    """What `TorchWork` needs of a `Work`."""
 
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
-
-    def run(self, job: Callable[[], None]) -> None:
-        if threading.current_thread() is self._thread:
-            return job()  # A callback that starts a collective may also wait for its future.
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._serve, name="hetccl-futures", daemon=True
-                )
-                self._thread.start()
-            self._jobs.put(job)
-
-    def stop(self, seconds: float) -> None:
-        with self._lock:
-            thread = self._thread
-            self._jobs.put(None)
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(seconds)
-
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # It holds the tensors.
+    def wait(self) -> None: ...
+    def synchronize(self, timeout: float | None = None) -> None: ...
+    def done(self) -> bool: ...
 
 
+@untraced_methods
 class TorchWork(dist.Work):
+    source: Callable[[], int] | None = None
+    """Gives a receive's sender."""
+    in_order = True
+    """Collectives end in the order in which they start. Sends and receives do not."""
+    after_wait: tuple[Callable[[], object], ...] = ()
+
     def __init__(
         self,
         completer: Completer,
-        works: Sequence[Work],
+        parts: Sequence[Part],
         outputs: list[torch.Tensor],
         finish: Callable[[], object] | None = None,
-        source: int = -1,
     ) -> None:
-        """`finish` hands the results out, once, after the first wait."""
+        """`finish` hands the results out, after the parts."""
         super().__init__()
-        self._completer, self._works, self._outputs = completer, works, outputs
-        self._finish = Handover(finish, outputs[0].device) if finish and outputs else None
-        self._source = source
+        self._completer, self.parts, self._outputs = completer, parts, outputs
+        self._finish = finish and Handover(finish, outputs[0].device if outputs else None)
         self._future: Future[Any] | None = None
 
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        for work in self._works:
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for part in self.parts:
             # As with NCCL, a timeout makes the host wait.
-            work.synchronize(timeout.total_seconds()) if timeout else work.wait()
+            part.synchronize(timeout.total_seconds()) if timeout else part.wait()
+            # The device has yet to run it, and no optimizer may get the gradient of a failure.
+            if in_backward() and isinstance(part, Work) and part._promised:
+                at_end_of_backward(part._without_arrays().synchronize)
         if self._finish is not None:
             self._finish()
+        for action in self.after_wait:
+            action()
         return True
 
     def synchronize(self) -> None:
         self.wait()
 
+    block_current_stream = synchronize
+
+    def done(self) -> bool:
+        return all(part.done() for part in self.parts)
+
     def is_completed(self) -> bool:
-        if done := all(work.done() for work in self._works):
+        if done := self.done():
             self.exception()  # A caller that polls may never wait, and still needs the results.
         return done
 
@@ -83,7 +75,7 @@ class TorchWork(dist.Work):
 
     def exception(self) -> Any:
         try:
-            if all(work.done() for work in self._works):
+            if self.done():
                 self.wait()
         except RuntimeError as error:
             return error
@@ -93,18 +85,27 @@ class TorchWork(dist.Work):
         return self._outputs
 
     def _source_rank(self) -> int:
-        return self._source
+        return self.source() if self.source else -1
+
+    source_rank = _source_rank
+
+    def on_host(self) -> bool:
+        return all(tensor.is_cpu for tensor in self._outputs)
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
             devices = list({tensor.device for tensor in self._outputs if not tensor.is_cpu})
             inner: Future[Any] = Future(devices=[*devices])
             # DDP crashes on a future that was given an exception, but not if a callback raised it.
-            self._future = inner.then(lambda done: done.value())
-            if devices:
+            self._future = inner.then(_value)
+            # The sender of a receive may not be known yet, and that wait holds the host.
+            if devices and all(isinstance(part, Work) or part.done() for part in self.parts):
                 self._resolve_on_device(inner, devices[0])
             else:
-                self._completer.run(lambda: self._resolve(inner))
+                run = self._completer if self.in_order else self._completer.spawn
+                run(lambda: self._resolve(inner))
+        if self.in_order and not self._future.done() and will_chain(sys._getframe().f_back):
+            self._completer.has_callbacks = True
         return self._future
 
     def _resolve(self, future: Future[Any]) -> None:
@@ -122,3 +123,7 @@ class TorchWork(dist.Work):
         side.wait_stream(module.current_stream(device))
         with module.stream(side):
             self._resolve(future)
+
+
+def _value(future: Future[Any]) -> Any:
+    return future.value()

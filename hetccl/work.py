@@ -71,6 +71,11 @@ class Work:
         """Whether it is over, well or badly. `wait` then returns or raises at once."""
         return self._operation.ended
 
+    def _without_arrays(self) -> "Work":
+        """Tells how it ends, without keeping its memory."""
+        ticket = self._ticket and self._ticket._replace(arrays=None)
+        return Work(self._group, self._operation, [], ticket)
+
     def _finish(self) -> None:
         """Whatever is left to do once the engine is done."""
 
@@ -79,6 +84,9 @@ class Work:
         while not self._operation.wait(min(_SLICE, max(0, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 self._group.fail(Cause.deadline, f"after waiting {seconds:g} s for a collective")
+
+    def _writes_back(self) -> bool:
+        return any(array.write_back for array in self._arrays)
 
     def _write_back(self) -> None:
         for array in self._arrays:

@@ -1,0 +1,170 @@
+"""Sends and receives, with the two kinds that `Communicator` lacks: from anyone, and to oneself."""
+
+import contextlib
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hetccl.arrays import Handover, copy_tensor
+from hetccl.communicator import Communicator, check_tag
+from hetccl.engine._native import Cause, Program
+from hetccl.engine.errors import UsageError
+from hetccl.engine.schedule import Region, Space
+from hetccl.torch_threads import Completer
+from hetccl.torch_work import Part, TorchWork
+from hetccl.work import Work
+
+_SLICE = 0.1
+
+_PROBE = Program("a receive from any source", 0)
+_PROBE.add_probe(Region(Space.OUTPUT, 0, 4), [])
+
+
+class _Match(NamedTuple):
+    source: int
+    parts: list[Part]
+    finish: Callable[[], object] = lambda: None
+
+
+class _Unmatched:
+    """A receive whose sender is still to come. Waiting holds the host until it has."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.match: futures.Future[_Match] = futures.Future()
+        self._comm = comm
+
+    def wait(self) -> None:
+        for part in self._matched(None).parts:
+            part.wait()
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        for part in self._matched(timeout).parts:
+            part.synchronize(timeout)
+
+    def done(self) -> bool:
+        if not self.match.done():
+            return bool(self._comm._group.native.failure())
+        return bool(self.match.exception()) or all(p.done() for p in self.match.result().parts)
+
+    def _matched(self, timeout: float | None) -> _Match:
+        group = self._comm._group
+        seconds = timeout or group.timeout + 1  # A probe's own deadline names the ranks.
+        try:
+            for _ in range(int(seconds / _SLICE) + 1):
+                if futures.wait([self.match], _SLICE).done:
+                    return self.match.result()
+                group.check()
+        except KeyboardInterrupt as error:
+            group.give_up(error)
+            raise
+        group.fail(Cause.deadline, f"after waiting {seconds:g} s for a receive's sender")
+        raise group.error()
+
+
+class Transfers:
+    def __init__(self, comm: Communicator, completer: Completer) -> None:
+        self._comm, self._completer = comm, completer
+        self._lock = threading.Lock()
+        self._queued: dict[int, deque[Callable[[], None]]] = {}
+        """By tag: receives from any source, and those behind them, which they must beat."""
+        self._to_self: dict[tuple[str, int], deque[Any]] = {}
+        """By side and tag: what waits for the other side."""
+
+    def send(self, x: Tensor, dst: int, tag: int) -> TorchWork:
+        if dst != self._comm.rank:
+            return self._work(x, [self._comm.send(x, dst, tag, async_op=True)])
+        held = torch.empty_like(x, memory_format=torch.contiguous_format)
+        (ready := Handover(lambda: held.copy_(x.detach()), x.device))()
+        self._meet("send", "recv", tag, (held, ready))
+        return self._work(x, [])
+
+    def recv(self, x: Tensor, src: int | None, tag: int) -> TorchWork:
+        if src is not None and src != self._comm.rank and tag not in self._queued:
+            work = self._work(x, [self._comm.recv(x, src, tag, async_op=True)])
+            work.source = lambda: src
+            return work
+        receive = _Unmatched(self._comm)
+        if src == self._comm.rank:
+            self._meet("recv", "send", tag, (x, receive))
+        else:
+            self._queue(receive, x, src, tag)
+        work = self._work(x, [receive], lambda: receive.match.result().finish())
+        work.source = lambda: receive._matched(None).source
+        return work
+
+    def _work(
+        self, x: Tensor, parts: list[Part], finish: Callable[[], object] | None = None
+    ) -> TorchWork:
+        work = TorchWork(self._completer, parts, [x], finish)
+        work.in_order = False
+        return work
+
+    def _meet(self, side: str, other: str, tag: int, own: Any) -> None:
+        """A send to this rank and its receive, of which either may be first."""
+        check_tag(tag)
+        self._comm._group.check()
+        with self._lock:
+            if (other, tag) not in self._to_self:
+                return self._to_self.setdefault((side, tag), deque()).append(own)
+            both = {side: own, other: self._to_self[other, tag].popleft()}
+            if not self._to_self[other, tag]:
+                del self._to_self[other, tag]
+        (held, ready), (x, receive) = both["send"], both["recv"]
+
+        def finish() -> None:
+            ready()
+            copy_tensor(x, held.view(x.shape))
+
+        if (held.dtype, held.numel()) == (x.dtype, x.numel()):
+            receive.match.set_result(_Match(self._comm.rank, [], finish))
+        else:
+            sent, wanted = (f"{each.numel()} of {each.dtype}" for each in (held, x))
+            error = UsageError(f"this rank sends itself {sent}, but expects {wanted}")
+            receive.match.set_exception(error)
+
+    def _queue(self, receive: _Unmatched, x: Tensor, src: int | None, tag: int) -> None:
+        """A thread starts the receive, since its sender may wait for that while the caller does."""
+        check_tag(tag)
+        if src is None and self._comm.size == 1:
+            raise UsageError("no other rank can send to this one; pass `src`")
+        module: Any = None if x.is_cpu else getattr(torch, x.device.type)
+        stream = module.stream(module.current_stream(x.device)) if module else None
+
+        def start() -> None:
+            try:
+                source = self._probe(tag) if src is None else src
+                with stream or contextlib.nullcontext():
+                    work = self._comm.recv(x, source, tag, async_op=True)
+            except Exception as error:
+                receive.match.set_exception(error)
+            else:
+                receive.match.set_result(_Match(source, [work]))
+
+        with self._lock:
+            self._queued.setdefault(tag, deque()).append(start)
+            if len(self._queued[tag]) == 1:
+                self._completer.spawn(lambda: self._serve(tag))
+
+    def _serve(self, tag: int) -> None:
+        queued = self._queued[tag]
+        while True:
+            queued[0]()
+            with self._lock:
+                queued.popleft()
+                if not queued:
+                    del self._queued[tag]
+                    return
+
+    def _probe(self, tag: int) -> int:
+        """Waits for a rank whose next message with this tag is on offer."""
+        group, rank, sender = self._comm._group, self._comm.rank, ctypes.c_uint32()
+        address = ctypes.addressof(sender)
+        operation = group.native.submit(_PROBE, 0, address, (rank, rank, tag), None, True)
+        Work(group, operation, []).synchronize()
+        return sender.value
