@@ -1,5 +1,6 @@
 """From the cards that ranks publish to the facts that they all plan by."""
 
+import importlib.metadata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from hetccl.engine.errors import MismatchError, PeerLostError, UsageError
 from hetccl.topology.cluster import Cluster, Island
 from hetccl.vendors import CAPABILITIES
 
+VERSION = importlib.metadata.version("hetccl")
 _CHILDREN = 8
 
 
@@ -30,15 +32,16 @@ class Card(NamedTuple):
 def publish(value: object) -> dict[str, Any]:
     """A rank that cannot take part says why, so that the others need not wait for it."""
     entry = {"error": str(value)} if isinstance(value, Exception) else {"value": value}
-    return {"protocol": PROTOCOL, **entry}
+    return {"protocol": PROTOCOL, "version": VERSION, **entry}
 
 
 def read(published: Sequence[dict[str, Any]]) -> list[Any]:
     for rank, entry in enumerate(published):
         if entry["protocol"] != PROTOCOL:
+            version = entry.get("version", "0.1.0")  # The one release that does not say.
             raise MismatchError(
-                f"rank {rank} speaks hetccl protocol {entry['protocol']}, and this rank "
-                f"{PROTOCOL}; install the same hetccl on every host"
+                f"rank {rank} has hetccl {version} (protocol {entry['protocol']}), and this rank "
+                f"{VERSION} (protocol {PROTOCOL}); install the same hetccl on every host"
             )
         if "error" in entry:
             raise PeerLostError(f"rank {rank} could not start: {entry['error']}")

@@ -138,9 +138,11 @@ def test_two_ranks_in_one_process_are_refused():
 
 
 def _other_version(job):
-    if job.rank:
-        sys.modules["hetccl.membership"].PROTOCOL += 1
-    with pytest.raises(hetccl.MismatchError, match=f"rank {1 - job.rank} speaks hetccl protocol"):
+    membership = sys.modules["hetccl.membership"]
+    membership.PROTOCOL, membership.VERSION = 70 + job.rank, f"7.{job.rank}"
+    theirs, ours = (rf"7.{rank} \(protocol 7{rank}\)" for rank in (1 - job.rank, job.rank))
+    words = f"rank {1 - job.rank} has hetccl {theirs}, and this rank {ours}"
+    with pytest.raises(hetccl.MismatchError, match=words):
         job.comm()
 
 
