@@ -89,6 +89,8 @@ def _numpy_dtype(dtype: np.dtype[Any]) -> DType:
 
 
 def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:
+    if hasattr(x, "trigger_wait"):  # A functional collective's result, which wraps the tensor.
+        x = x.trigger_wait()
     torch, on_host = sys.modules["torch"], x.is_cpu
     if x.layout is not torch.strided:
         advice = "call to_dense() on it, or make its embedding with sparse=False"
