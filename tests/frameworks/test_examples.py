@@ -1,0 +1,124 @@
+import contextlib
+import io
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import ranks_of, run
+from safetensors.torch import load_file
+from scripts import finish, free_port, start
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LLAMA = EXAMPLES / "05_llama" / "train.py"
+TEXT = "".join(f"{n} · {n} is {n * n}.\n" for n in range(12))
+
+
+def _script(job, port, script, arguments):
+    os.environ.update(RANK=str(job.rank), WORLD_SIZE=str(job.size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    sys.argv = [str(script), *(str(word).format(rank=job.rank) for word in arguments)]
+    sys.path.insert(0, str(script.parent))
+    with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(out):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as end:
+            out.write(end.code or "")
+    return out.getvalue()
+
+
+def example(layout, script, *arguments):
+    """What rank 0 printed."""
+    return run(layout, _script, free_port(), script, arguments)[0]
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"(?:step|epoch) \d+: .*?loss ([\d.]+)", output)]
+
+
+def test_every_example_is_run_here():
+    names = [path.stem for path in sorted(EXAMPLES.glob("[0-9]*"))]
+    assert names == ["01_all_reduce", "02_ddp", "03_unequal_devices", "04_hsdp", "05_llama"]
+
+
+def test_all_reduce_with_a_torchrun_for_each_vendor():
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    launcher += [f"--master-port={free_port()}", "--nproc-per-node=1"]
+    first, second = finish(
+        *(
+            start([*launcher, f"--node-rank={node}", EXAMPLES / "01_all_reduce.py"], settings)
+            for node, settings in enumerate(ranks_of("nvidia,amd"))
+        )
+    )
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert first.stdout == "the sum over 2 ranks is [0.0, 3.0, 6.0, 9.0]\n"
+
+
+@pytest.mark.parametrize("name", ["02_ddp", "03_unequal_devices", "04_hsdp"])
+def test_small_examples_learn(name):
+    assert losses(example("nvidia:2,amd:2", EXAMPLES / f"{name}.py"))[-1] < 0.05
+
+
+def llama(layout, folder, *arguments, text="text.txt", model="tiny"):
+    common = ["--model", model, "--output", folder / "out", "--length", 16, "--batch", 5]
+    return example(layout, LLAMA, folder / text, *common, "--lr", 0.01, *arguments)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return tmp_path
+
+
+def test_llama_equals_one_process_through_resumes_on_other_pools(folder):
+    """The 11 rows make batches of 5, 5 and 1, and the last row is padded."""
+    (alone := folder / "alone").mkdir()
+    want = losses(llama("cpu", alone, "--steps", 9, "--save-every", 1, text="../text.txt"))
+    assert len(want) == 9 and want[-1] < want[0] - 1
+
+    # The same text, as Windows saves it.
+    (folder / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    got = []
+    for layout, arguments in (
+        ("nvidia:2,amd:1", ["--steps", 2, "--parallel", "fsdp2", "--limit", 2]),
+        ("ascend:2,amd:1", ["--steps", 5]),
+        ("nvidia:2,amd:2", ["--steps", 9, "--parallel", "hsdp"]),
+    ):
+        output = llama(layout, folder, *arguments, "--save-every", 1, text="windows.txt")
+        assert "tokens/s" in output and "the model is in" in output, output
+        got += losses(output)
+    assert got == pytest.approx(want, abs=2e-4)
+    ours, theirs = (load_file(each / "out/model/model.safetensors") for each in (folder, alone))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+    assert len({(each / "out/model/config.json").read_text() for each in (folder, alone)}) == 1
+
+    # The exported folder is a model to start from, and one that has learnt.
+    (again := folder / "again").mkdir()
+    output = llama("cpu", again, "--steps", 1, text="../text.txt", model=folder / "out/model")
+    assert losses(output)[0] < want[0] - 1
+
+    checkpoint = (folder / "out/checkpoint.pt").read_bytes()
+    (folder / "other.txt").write_text(TEXT.upper(), encoding="utf-8")
+    assert "another --output" in llama("cpu:2", folder, text="other.txt")
+    assert (folder / "out/checkpoint.pt").read_bytes() == checkpoint
+    (folder / "out/checkpoint.pt").write_bytes(checkpoint[:1000])
+    assert "checkpoint.pt cannot be read" in llama("cpu:2", folder)
+
+
+def test_llama_refuses_hosts_with_different_texts(folder):
+    for rank, text in enumerate((TEXT, TEXT.upper())):
+        (folder / f"{rank}.txt").write_text(text, encoding="utf-8")
+    assert "rank 1 and rank 0 differ in tokens" in llama("cpu:2", folder, text="{rank}.txt")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "too short"), (TEXT.encode("utf-16"), "not UTF-8 at byte 0")],
+    ids=["empty", "utf-16"],
+)
+def test_llama_refuses_a_bad_text(folder, content, message):
+    (folder / "text.txt").write_bytes(content)
+    assert message in llama("cpu", folder)
