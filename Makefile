@@ -4,13 +4,16 @@ PACKAGES := border cli engine topology vendors
 NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
 BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
 
-.PHONY: bench test test-abi test-gpu benchmarks lint format install clean
+.PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
 
 bench: install
 	$(BIN)/hetccl bench --vendors nvidia,amd
 
 test: install
 	$(BIN)/pytest
+
+test-training: .venv/examples
+	$(BIN)/pytest tests/frameworks
 
 test-abi: install build/witnesses/headers/fetched build/witnesses/bindings/fetched
 	$(BIN)/pytest -m abi tests/abi
@@ -41,8 +44,8 @@ lint: install
 	rm -rf build/lint && mkdir -p build/lint
 	cp -rs $(CURDIR)/hetccl build/lint/
 	cp -rs $(addprefix $(CURDIR)/,$(PACKAGES)) build/lint/hetccl/
-	cp -rs $(CURDIR)/benchmarks build/lint/
-	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy hetccl benchmarks
+	cp -rs $(CURDIR)/benchmarks $(CURDIR)/examples build/lint/
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy hetccl benchmarks examples
 	cd build/lint && PYTHONPATH=.:$$(echo ../../.venv/lib/*/site-packages) \
 	  ../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-cache ../../pyproject.toml
 
@@ -55,6 +58,11 @@ install: .venv/installed
 
 .venv/installed: .venv/created $(BUILD_FILES) $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
+	touch $@
+
+# Naming torch keeps pip from replacing it. hetccl itself is not built again.
+.venv/examples: .venv/installed
+	$(BIN)/pip install --quiet torch==2.13.0 'hetccl[examples]'
 	touch $@
 
 .venv/created:
