@@ -122,8 +122,14 @@ def copy_tensor(x: Any, dense: Any) -> None:
     torch = sys.modules["torch"]
     with torch.inference_mode(x.is_inference()):
         x.detach().copy_(dense)
-    if not dense.is_cpu:  # It may have been made on another stream than the one that now reads it.
-        dense.record_stream(_current_stream(dense.device))
+    used_on_this_stream(x, dense)
+
+
+def used_on_this_stream(*tensors: Any) -> None:
+    """Otherwise torch reuses a freed tensor's memory at once, on the stream that made it."""
+    for x in tensors:
+        if not x.is_cpu:
+            x.record_stream(_current_stream(x.device))
 
 
 @cache

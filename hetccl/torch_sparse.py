@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hetccl.arrays import used_on_this_stream
 from hetccl.communicator import Communicator
 from hetccl.engine.errors import MismatchError, UsageError
 from hetccl.work import Work
@@ -36,6 +37,7 @@ def all_reduce_sparse(comm: Communicator, x: Tensor, op: str) -> tuple[Work, Cal
         )
         with torch.no_grad():
             x.copy_(total)
+        used_on_this_stream(indices, rows)
 
     return comm.all_reduce(rows, op, async_op=True), finish
 
