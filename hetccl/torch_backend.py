@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hetccl.communicator import Communicator
+from hetccl.engine.errors import DeadlineError
 from hetccl.torch_collectives import Collectives, Tensors, call
 from hetccl.torch_functional import register_kernels
 from hetccl.torch_hooks import is_profiling, open_range, untraced_methods
@@ -68,8 +69,12 @@ class ProcessGroupHetccl(Collectives):
         return self._transfers.recv(x, None, tag)
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        """Any barrier names the ranks that it misses."""
-        self.barrier(SimpleNamespace(timeout=timeout)).wait()
+        """Any barrier names the ranks that it misses. This one's error starts as Gloo's does."""
+        try:
+            self.barrier(SimpleNamespace(timeout=max(timeout, timedelta(milliseconds=1)))).wait()
+        except DeadlineError as error:
+            words = f"Rank {self.rank()} timed out in monitoredBarrier: {error}"
+            raise DeadlineError(words) from None
 
     def _frame(
         self,
