@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SUITE := tests/conformance
+OTHER_TORCH ?= 2.14.1
+OTHER := build/torch-$(OTHER_TORCH)
 PACKAGES := border cli engine topology vendors
 NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
 BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
 
 .PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
+.PHONY: test-torch test-other-torch
 
 bench: install
 	$(BIN)/hetccl bench --vendors nvidia,amd
@@ -14,6 +18,19 @@ test: install
 
 test-training: .venv/examples
 	$(BIN)/pytest tests/frameworks
+
+test-torch: install
+	$(BIN)/python $(SUITE)/run.py $(SUITE)/3-ranks.txt cpu:3 nvidia:2,amd:1
+	$(BIN)/python $(SUITE)/run.py $(SUITE)/8-ranks.txt cpu:8 nvidia:2,amd:3,ascend:2,cpu:1
+
+# The backend under another torch, and a job that mixes the two. That torch takes about 6 GB.
+test-other-torch: install
+	$(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/pip install --quiet --config-settings build-dir=$(OTHER)/cmake \
+	  torch==$(OTHER_TORCH) expecttest pytest pytest-timeout .
+	$(OTHER)/bin/pytest tests/backend tests/api/test_torch_backend.py tests/gpu/test_training.py
+	$(BIN)/python $(SUITE)/two_versions.py $(OTHER)/bin/python
+	$(OTHER)/bin/python $(SUITE)/run.py $(SUITE)/3-ranks.txt nvidia:2,amd:1 --ask-gloo
 
 test-abi: install build/witnesses/headers/fetched build/witnesses/bindings/fetched
 	$(BIN)/pytest -m abi tests/abi
