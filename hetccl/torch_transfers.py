@@ -35,6 +35,8 @@ class _Match(NamedTuple):
 class _Unmatched:
     """A receive whose sender is still to come. Waiting holds the host until it has."""
 
+    _holds_host = True
+
     def __init__(self, comm: Communicator) -> None:
         self.match: futures.Future[_Match] = futures.Future()
         self._comm = comm

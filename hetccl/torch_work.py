@@ -18,6 +18,8 @@ from hetccl.work import Work
 class Part(Protocol):
     """What `TorchWork` needs of a `Work`."""
 
+    _holds_host: bool
+
     def wait(self) -> None: ...
     def synchronize(self, timeout: float | None = None) -> None: ...
     def done(self) -> bool: ...
@@ -98,8 +100,7 @@ class TorchWork(dist.Work):
             inner: Future[Any] = Future(devices=[*devices])
             # DDP crashes on a future that was given an exception, but not if a callback raised it.
             self._future = inner.then(_value)
-            # The sender of a receive may not be known yet, and that wait holds the host.
-            if devices and all(isinstance(part, Work) or part.done() for part in self.parts):
+            if devices and all(not part._holds_host or part.done() for part in self.parts):
                 self._resolve_on_device(inner, devices[0])
             else:
                 run = self._completer if self.in_order else self._completer.spawn

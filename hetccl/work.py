@@ -22,6 +22,8 @@ class Work:
     """Leave its arrays alone until `wait` has returned."""
 
     __slots__ = ("_arrays", "_group", "_operation", "_promised", "_ticket")
+    _holds_host = False
+    """Whether even on a device, `wait` blocks until the peer has acted."""
 
     def __init__(
         self,
