@@ -21,6 +21,7 @@ from hetccl.vendors.base import Vendor
 _log = logging.getLogger("hetccl")
 _RELEASE_SECONDS = 3.0
 _WATCH_SECONDS = 0.05
+_LAUNCH_QUEUE, _CALLS_A_TICKET = 768, 3  # A call blocks once about 1024 wait on its stream.
 
 
 class Device:
@@ -70,6 +71,15 @@ class Device:
             return not (route and route in routes), sum(map(bool, routes)), len(routes)
 
         return min(self._transfers[sending::2], key=cost)
+
+    def can_wait_for_peer(self, sending: bool, route: Hashable, steps: int) -> bool:
+        """Whether a transfer can do so on a lane, and hold up neither another nor its caller."""
+        lanes = {lane: lane.in_flight() for lane in self._transfers[sending::2]}
+        routes = {lane: {ticket.route for ticket in lanes[lane]} - {None} for lane in lanes}
+        lane = self.transfer_lane(sending, route)
+        queued = lane.base - lane.reached.value + _CALLS_A_TICKET * len(lanes[lane])
+        spare = any(not routes[other] for other in lanes if other is not lane)  # For plain copies.
+        return spare and routes[lane] <= {route} and queued + steps <= _LAUNCH_QUEUE
 
     def refuse_capture(self, streams: Iterable[int]) -> None:
         self.runtime.use_device(self.index)

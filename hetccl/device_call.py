@@ -1,5 +1,6 @@
 """Starts one collective, send or receive on a rank that has a device."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hetccl.arrays import Array
@@ -9,6 +10,7 @@ from hetccl.engine.program import Compiled
 from hetccl.enqueue import Enqueuer
 from hetccl.lanes import Lane, Lease, Ticket
 from hetccl.parcels import Parcel
+from hetccl.spill import spill
 from hetccl.topology.collective import Collective
 from hetccl.work import ParcelWork, Work
 
@@ -30,11 +32,16 @@ class DeviceCall:
         self._sends = envelope is not None and envelope[0] == group.rank
         self._streams = {array.stream() for array in arrays if array.stream}
 
-    def start(self, call: Collective) -> Work:
+    def start(self, call: Collective, blocks: bool) -> Work:
         self._device.refuse_capture(self._streams)
         if self._envelope and (parcel := self._device.parcels.take(call.nbytes)):
             return self._in_parcel(self._group.compiled(call._replace(staged_whole=True)), parcel)
-        return self._on_lane(self._group.compiled(call))
+        compiled, route = self._group.compiled(call), (self._group, self._envelope)
+        steps = 0 if blocks else compiled.span  # A full launch queue only holds up later calls.
+        if self._envelope and not self._device.can_wait_for_peer(self._sends, route, steps):
+            whole = self._group.compiled(call._replace(staged_whole=True))
+            return spill(self._group, call, self._arrays[0], partial(self._submit, whole))
+        return self._on_lane(compiled)
 
     def _on_lane(self, compiled: Compiled) -> Work:
         group, device = self._group, self._device

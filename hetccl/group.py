@@ -87,7 +87,9 @@ class Group:
         else:
             self.check()
             try:
-                work = DeviceCall(self, self.device, arrays, addresses, envelope).start(call)
+                work = DeviceCall(self, self.device, arrays, addresses, envelope).start(
+                    call, blocks
+                )
             except VendorError as error:
                 self.give_up(error)
                 self.tend()
