@@ -150,20 +150,22 @@ class DeviceTensor(torch.Tensor):
 
 
 class DeviceFuture:
-    """What `torch.futures.Future` does when it is given devices. It is done before it is used."""
+    """What `torch.futures.Future` does when it is given devices."""
 
     def __init__(self):
         self._callbacks, self._event, self._value = [], None, None
+        self._done = threading.Event()
 
     def set_result(self, value):
         self._value, self._event = value, fake.current_stream().record_event()
+        self._done.set()
         for callback in self._callbacks:
             callback()
 
     set_exception = set_result
 
     def done(self):
-        return self._event is not None
+        return self._done.is_set()
 
     def value(self):
         if isinstance(self._value, Exception):
@@ -171,6 +173,7 @@ class DeviceFuture:
         return self._value
 
     def wait(self):
+        assert self._done.wait(PATIENCE)
         (stream := fake.current_stream()).wait_event(self._event)
         for x in tree_leaves(self.value()):
             x.record_stream(stream)

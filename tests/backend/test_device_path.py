@@ -4,7 +4,6 @@ import gc
 import itertools
 import os
 import signal
-import time
 import weakref
 
 import pytest
@@ -16,6 +15,7 @@ from jobs import run
 from torch.testing import assert_close
 
 import hetccl
+from hetccl.node import this_node
 
 COUNT = 60_000
 
@@ -129,10 +129,21 @@ def host_tensors_and_any_source(job, device):
         future = work.get_future()
         release()
         dist.send(device.tensor(block(job.rank)), (job.rank + 1) % job.size)
-        while not future.done():
-            time.sleep(1e-3)
         assert_close(future.wait()[0].cpu().flatten(), block((job.rank - 1) % job.size))
         assert got is future.value()[0]
+
+
+def spilled_messages(job, device):
+    """With no parcel, and more tags than streams."""
+    source, target, tags = (job.rank - 1) % job.size, (job.rank + 1) % job.size, range(1, 12)
+    this_node().device.parcels.take = lambda *_: None
+    outs = [zeros(device, COUNT) for _ in tags]
+    futures = [dist.irecv(x, source, tag=t).get_future() for t, x in zip(tags, outs, strict=True)]
+    for tag in reversed(tags):
+        dist.isend(device.tensor(block(job.rank)) * tag, target, tag=tag)
+    for tag, future in zip(tags, futures, strict=True):
+        assert_close(future.wait()[0].cpu(), block(source) * tag)
+    dist.group.WORLD.barrier().wait()
 
 
 def _device_path(job):
@@ -144,6 +155,7 @@ def _device_path(job):
         only_the_waiting_stream_waits,
         memory_outlives_the_callers_references,
         host_tensors_and_any_source,
+        spilled_messages,
     ):
         check(job, device)
         assert not device.faults, (check, device.faults)

@@ -144,9 +144,12 @@ def unwaited(rank):
     assert dist.group.WORLD._get_sequence_number_for_group() == before + 3
 
 
+CHECKS = (premul_sum, coalesced, functional_forms, objects, unwaited, sparse)
+
+
 def _forms(job):
     job.init_torch()
-    for check in (premul_sum, coalesced, functional_forms, objects, unwaited, sparse):
+    for check in CHECKS:
         check(job.rank)
 
 

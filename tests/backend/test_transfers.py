@@ -68,9 +68,12 @@ def to_oneself(rank, size):
         dist.irecv(torch.ones(3), rank).wait()
 
 
+CHECKS = (each_message_once_and_in_order, posted_receives_need_no_wait, to_oneself)
+
+
 def _transfers(job):
     job.init_torch()
-    for check in (each_message_once_and_in_order, posted_receives_need_no_wait, to_oneself):
+    for check in CHECKS:
         check(job.rank, job.size)
     dist.barrier()
 
@@ -98,3 +101,33 @@ def _nobody_sends(job):
 
 def test_a_receive_that_nobody_can_match_raises():
     run("cpu:2", _nobody_sends, may_die=[1])
+
+
+def _large_batches(job):
+    job.init_torch()
+    other = 1 - job.rank
+
+    def exchange(first, counts, tags):
+        """The ends post their tags in opposite orders, and one kind of call before the other."""
+        pattern = message(0, 0, 1009)
+        outs = [torch.zeros(count, 1009) for count in counts]
+        sent = [pattern.expand(count, -1) + job.rank + 2 * i for i, count in enumerate(counts)]
+        sends = [dist.P2POp(dist.isend, x, other, tag=t) for x, t in zip(sent, tags, strict=True)]
+        receives = [
+            dist.P2POp(dist.irecv, x, other, tag=t) for x, t in zip(outs, tags, strict=True)
+        ]
+        receives.sort(key=lambda op: -op.tag)
+        for work in dist.batch_isend_irecv(
+            receives + sends if first == "recv" else sends + receives
+        ):
+            work.wait()
+        assert all((out == pattern + other + 2 * i).all() for i, out in enumerate(outs))
+
+    exchange("recv", [1500] * 30, range(30))  # More routes than streams, once the parcels are full.
+    exchange("send", [1500] * 30, range(30))
+    exchange("recv", [15_000] * 7, [0] * 7)  # One route, longer than a stream's launch queue.
+    exchange("send", [100_000], [0])
+
+
+def test_a_batch_of_large_messages_finishes_in_any_order():
+    run("nvidia:1,ascend:1", _large_batches)
