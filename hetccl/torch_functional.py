@@ -33,8 +33,8 @@ def _batch_p2p_ops(
 @functools.cache
 def register_kernels(device_type: str) -> None:
     key = torch._C._dispatch_key_for_device(device_type)
-    for ours in (_all_gather_into_tensor_out, _batch_p2p_ops):
-        if hasattr(_OPS, name := ours.__name__.removeprefix("_")):  # The second is new in 2.12.
+    for ours in (_all_gather_into_tensor_out, _batch_p2p_ops):  # Older versions lack the second.
+        if hasattr(_OPS, name := ours.__name__.removeprefix("_")):
             theirs = torch.library.get_kernel(getattr(_OPS, name).default, key)
             _LIBRARY.impl(name, functools.partial(_dispatch, ours, theirs), key, with_keyset=True)
 

@@ -16,8 +16,8 @@ is_profiling = torch._C._autograd._profiler_enabled
 
 def untraced_methods(cls: _Class) -> _Class:
     """Under `torch.compile`, Dynamo would trace these as it does the user's Python."""
-    for method in vars(cls).values():
-        if isinstance(method, FunctionType):
+    for member in vars(cls).values():
+        if isinstance(method := getattr(member, "fget", member), FunctionType):
             set_code_exec_strategy(method.__code__, _NEVER_TRACE)
     return cls
 

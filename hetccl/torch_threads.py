@@ -61,7 +61,8 @@ class Completer:
             self._jobs.put(None)
         deadline = time.monotonic() + seconds
         for thread in self._threads - {threading.current_thread()}:
-            thread.join(deadline - time.monotonic())
+            if thread.is_alive():  # Another thread may be about to start it.
+                thread.join(deadline - time.monotonic())
 
     def _serve(self) -> None:
         while job := self._jobs.get():
