@@ -55,9 +55,11 @@ def _timeouts(job):
     ]
     if job.rank == 1:
         job.await_signal("timed out")
-    for call in calls:
-        with pytest.raises(hetccl.DeadlineError):
+    for call, group in zip(calls, groups, strict=False):
+        with pytest.raises(hetccl.DeadlineError):  # noqa: PT012
             call()
+            assert job.rank == 1  # Rank 0 did its part, so this may end before the news comes.
+            dist.barrier(group)
     job.signal("timed out")
     dist.barrier(groups[3])
 
