@@ -1,5 +1,6 @@
 """From a text file to rows of tokens."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ LARGEST_BYTES = 64 << 20  # Every rank tokenizes the whole file, in memory.
 
 
 def read(path: Path) -> str:
+    """White space is kept, as part of what the model learns."""
     if (size := path.stat().st_size) > LARGEST_BYTES:
         raise ValueError(f"{path} has {size} bytes; use a part of at most {LARGEST_BYTES}")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
 

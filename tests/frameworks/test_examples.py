@@ -14,7 +14,7 @@ from scripts import finish, free_port, start
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LLAMA = EXAMPLES / "05_llama" / "train.py"
-TEXT = "".join(f"{n} · {n} is {n * n}.\n" for n in range(12))
+TEXT = "".join(f"{n} · {n} é {n * n}.\n" for n in range(12))
 
 
 def _script(job, port, script, arguments):
@@ -22,6 +22,7 @@ def _script(job, port, script, arguments):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     sys.argv = [str(script), *(str(word).format(rank=job.rank) for word in arguments)]
     sys.path.insert(0, str(script.parent))
+    torch.manual_seed(job.rank)
     with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(out):
         try:
             runpy.run_path(str(script), run_name="__main__")
@@ -79,8 +80,9 @@ def test_llama_equals_one_process_through_resumes_on_other_pools(folder):
     want = losses(llama("cpu", alone, "--steps", 9, "--save-every", 1, text="../text.txt"))
     assert len(want) == 9 and want[-1] < want[0] - 1
 
-    # The same text, as Windows saves it.
-    (folder / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    # The same text, with a BOM, CRLF and its accents apart from their letters.
+    decomposed = TEXT.replace("é", "e\u0301")
+    (folder / "windows.txt").write_text(decomposed, encoding="utf-8-sig", newline="\r\n")
     got = []
     for layout, arguments in (
         ("nvidia:2,amd:1", ["--steps", 2, "--parallel", "fsdp2", "--limit", 2]),
