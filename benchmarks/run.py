@@ -1,11 +1,12 @@
 """Measures the figures in docs/benchmarks.md. Arguments: some of wire, host, memory and calls."""
 
+import contextlib
 import logging
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,7 @@ def job(
 ) -> list[Any]:
     """Run a rank for each letter. With hosts, each vendor's ranks are on one of their own."""
 
-    def main(store: Any, rank: int, size: int) -> Any:
+    def rank_main(store: Any, rank: int, size: int) -> Any:
         if on:
             on[layout[rank] != layout[0]].enter()
             os.environ.update(HETCCL_SOCKET_IFNAME="rail", GLOO_SOCKET_IFNAME="rail0")
@@ -50,7 +51,16 @@ def job(
     settings = [
         {"HETCCL_VENDOR": VENDORS[letter], "HETCCL_EMULATE": "1", **more} for letter in layout
     ]
-    return run_ranks(settings, main)
+    return run_ranks(settings, rank_main)
+
+
+@contextlib.contextmanager
+def linked_pair() -> Iterator[list[Host]]:
+    with hosts(2) as pair:
+        cable(pair[0], "rail0", pair[1], "rail0", ("10.77.0.1/24", "10.77.0.2/24"))
+        for host in pair:
+            host.shape("rail0", MBIT)
+        yield pair
 
 
 def memory(field: str) -> int:
@@ -111,10 +121,7 @@ def wire() -> None:
     print("|---|---|---|---|---|---|")
     shapes = {"2+2": "nnaa", "3+1": "nnna", "4+4": "nnnnaaaa", "2+2 interleaved": "nana"}
     cases = [("all_reduce", shape) for shape in shapes]
-    with hosts(2) as pair:
-        cable(pair[0], "rail0", pair[1], "rail0", ("10.77.0.1/24", "10.77.0.2/24"))
-        for host in pair:
-            host.shape("rail0", MBIT)
+    with linked_pair() as pair:
         for collective, shape in [*cases, ("reduce_scatter", "2+2"), ("all_gather", "2+2")]:
             least = WIRE_BYTES * (1 if collective == "all_reduce" else 0.5) / (MBIT * 1e6 / 8)
             cells = [collective, shape]
@@ -173,9 +180,12 @@ def calls() -> None:
         print(f"| {call.kind} | {max(compiled.calls for compiled in plans)} |")
 
 
-if __name__ == "__main__":
-    parts = {"wire": wire, "host": host, "memory": extra_memory, "calls": calls}
+def main(parts: dict[str, Callable[[], None]]) -> None:
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"there is no benchmark {unknown.pop()!r}; use some of {', '.join(parts)}")
     for part in sys.argv[1:] or parts:
         parts[part]()
+
+
+if __name__ == "__main__":
+    main({"wire": wire, "host": host, "memory": extra_memory, "calls": calls})
