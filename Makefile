@@ -42,8 +42,9 @@ build/witnesses/%/fetched: tests/abi/%.txt | .venv/created
 	touch $@
 
 # Needs root, for the network namespaces.
-benchmarks: install
+benchmarks: .venv/examples
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/training_steps.py
 
 # Offline: builds against the packages that $(PYTHON) already has, and installs nothing into it.
 test-gpu:
