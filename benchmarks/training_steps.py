@@ -127,7 +127,7 @@ def llama() -> None:
         *("Devices", "Link, Mb/s", "No communication, ms", "Gloo, ms", "hetccl, ms"),
         *("Gloo communicates, %", "hetccl is shorter by, %"),
     )
-    cases = (1, 0.6, [25, 35, 50, 150]), (32, 0, [35, 70, 150])
+    cases = (1, 0.6, [30, 40, 50, 150]), (32, 0, [35, 70, 150])
     with linked_pair() as pair:
         notes = [job("nnnnaaaa", partial(_llama, pair, *case), pair)[0] for case in cases]
     print("", *notes, sep="\n")
