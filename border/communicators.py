@@ -1,13 +1,11 @@
 """Chooses an island's border ranks, and the vendor communicators that it needs."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hetccl.border.ports import PortCard
 from hetccl.border.rails import Endpoint
-
-_GBPS_A_RANK = 25.0  # About what one process moves over TCP.
 
 
 class Border(NamedTuple):
@@ -16,7 +14,9 @@ class Border(NamedTuple):
     """Bytes a second."""
 
 
-def choose_border(hosts: Mapping[int, str], endpoints: Mapping[int, Sequence[Endpoint]]) -> Border:
+def choose_border(
+    hosts: Mapping[int, str], nics: Mapping[int, Sequence[Endpoint | PortCard]]
+) -> Border:
     """On each host, a rank for each NIC, and more where one rank cannot fill it.
 
     An island gets two if it has two, so that the vendor's reduce has a partner.
@@ -27,11 +27,11 @@ def choose_border(hosts: Mapping[int, str], endpoints: Mapping[int, Sequence[End
     chosen: set[int] = set()
     gbps = 0.0
     for ranks in by_host.values():
-        speeds = {end.nic: end.gbps for rank in ranks for end in endpoints[rank]}
-        gbps += sum(speeds.values())
-        for nic, speed in speeds.items():
-            free = [r for r in ranks if r not in chosen and any(e.nic == nic for e in endpoints[r])]
-            chosen.update(free[: math.ceil(speed / _GBPS_A_RANK)])
+        ends = {end.nic: end for rank in ranks for end in nics[rank]}
+        gbps += sum(end.gbps for end in ends.values())
+        for nic, end in ends.items():
+            free = [r for r in ranks if r not in chosen and any(e.nic == nic for e in nics[r])]
+            chosen.update(free[: end.ranks])
     spare = [rank for rank in hosts if rank not in chosen]
     chosen.update(spare[: max(0, 2 - len(chosen))])
     return Border(tuple(sorted(chosen)), gbps * 1e9 / 8)

@@ -1,22 +1,25 @@
 """Opens every connection: each end proves that it knows the listener's key.
 
 The key is made of a secret that the listener publishes in the job's store, and of `HETCCL_TOKEN`.
-All messages have a fixed size. A dialler may hang up after `greet`, which makes that a probe.
+Until then, messages have a fixed size. A dialler may hang up after `greet`, which makes a probe.
 """
 
 import asyncio
 import hmac
+import json
 import secrets
 import socket
 import struct
 from enum import IntEnum
+from typing import Any
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Covers this handshake, the frames in engine/native/wire.hpp, the cards and the plans."""
 
 _MAGIC = b"hetccl"
 _HELLO = struct.Struct("<6sHQQ16s")  # Magic, protocol, dialler, listener, nonce.
 _REQUEST = struct.Struct("<BQ")  # Role, subject.
+_LENGTH = struct.Struct("<H")  # Which bounds what `hear` takes.
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 
@@ -25,6 +28,10 @@ class Role(IntEnum):
     STRIPE = 1
     BOARD = 2
     """Asks for the shared memory that the subject names."""
+    PROBE = 3
+    """Tries an RDMA rail."""
+    TRIAL = 4
+    """Measures a rail. Only `hetccl doctor` answers."""
 
 
 class Refused(ConnectionError):
@@ -80,6 +87,33 @@ async def read(sock: socket.socket, nbytes: int) -> bytes:
             raise Refused("it hung up; another program may have that address")
         data += more
     return data
+
+
+async def tell(sock: socket.socket, message: object) -> None:
+    """Once both ends are proven, they talk in JSON."""
+    text = json.dumps(message).encode()
+    await asyncio.get_running_loop().sock_sendall(sock, _LENGTH.pack(len(text)) + text)
+
+
+async def hear(sock: socket.socket) -> Any:
+    return json.loads(await read(sock, *_LENGTH.unpack(await read(sock, _LENGTH.size))))
+
+
+async def readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
+
+
+async def take(sock: socket.socket, count: int) -> list[int]:
+    """The descriptors that come with the next byte."""
+    await readable(sock)
+    if not (fds := socket.recv_fds(sock, 1, count, socket.MSG_CMSG_CLOEXEC)[1]):
+        raise Refused("it hung up, and does not offer its shared memory")
+    return fds
 
 
 def _proof(key: bytes, speaker: bytes, transcript: bytes) -> bytes:

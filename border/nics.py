@@ -10,7 +10,7 @@ import psutil
 from hetccl.engine.errors import UsageError
 
 _BRIDGES = ("docker", "virbr", "br-", "cni", "podman")  # Each host has its own, at one address.
-_UNKNOWN_GBPS = 10.0
+UNKNOWN_GBPS = 10.0
 
 Address = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
@@ -39,25 +39,29 @@ def discover() -> list[Nic]:
                     addresses.setdefault(address.version, address)
         if addresses and name in states and "up" in states[name].flags.split(","):
             ordered = tuple(addresses[version] for version in sorted(addresses))
-            nics.append(Nic(name, ordered, states[name].speed / 1000 or _UNKNOWN_GBPS))
+            nics.append(Nic(name, ordered, states[name].speed / 1000 or UNKNOWN_GBPS))
     return nics
 
 
+def matches(pattern: str, name: str, port: int | None = None) -> bool:
+    """NCCL's syntax: prefixes with commas between, `^` to leave out, `=` for whole names."""
+    entries = pattern.removeprefix("^")
+
+    def names_it(entry: str) -> bool:
+        stem, *numbers = [entry] if port is None else entry.split(":")
+        by_name = name == stem if entries.startswith("=") else stem and name.startswith(stem)
+        return bool(by_name) and numbers[:1] in ([], [""], [str(port)])
+
+    listed = any(names_it(entry.strip()) for entry in entries.removeprefix("=").split(","))
+    return listed != pattern.startswith("^")
+
+
 def select(nics: list[Nic], pattern: str) -> list[Nic]:
-    """Apply NCCL's syntax: prefixes with commas between, `^` to leave out, `=` for whole names."""
     loopback = [nic for nic in nics if nic.is_loopback]
     if not pattern:
         usable = [nic for nic in nics if not nic.is_loopback]
         return [nic for nic in usable if not nic.name.startswith(_BRIDGES)] or usable or loopback
-    excludes, names = pattern.startswith("^"), pattern.removeprefix("^")
-    exact, wanted = names.startswith("="), [n.strip() for n in names.removeprefix("=").split(",")]
-
-    def matches(nic: Nic) -> bool:
-        return any(
-            nic.name == name if exact else name and nic.name.startswith(name) for name in wanted
-        )
-
-    chosen = [nic for nic in nics if matches(nic) != excludes]
+    chosen = [nic for nic in nics if matches(pattern, nic.name)]
     if not chosen:
         raise UsageError(
             f"no network interface that is up matches {pattern!r}; set HETCCL_SOCKET_IFNAME to "

@@ -12,6 +12,7 @@ from hetccl.border.nics import Nic
 _CONNECT_SECONDS = 10.0
 _STRAGGLER_SECONDS = 0.5  # After the first answer, for the other paths to answer too.
 _GBPS_A_SOCKET = 10.0  # Clouds limit one flow to about this.
+_GBPS_A_RANK = 25.0  # About what one process moves over TCP.
 _MOST_SOCKETS = 8
 
 
@@ -25,6 +26,11 @@ class Endpoint(NamedTuple):
     routed_port: int
     """Follows the host's routes instead."""
     gbps: float
+
+    @property
+    def ranks(self) -> int:
+        """That it takes to fill it."""
+        return math.ceil(self.gbps / _GBPS_A_RANK)
 
 
 class Rail(NamedTuple):
@@ -78,11 +84,13 @@ async def find_rails(nics: Sequence[Nic], theirs: Sequence[Endpoint], probe: Pro
                     rail = Rail(end.ip, end.port, gbps, end.nic, nic.name, str(address.ip), bound)
                     (near if ip in address.network else far).append(rail)
     errors: dict[str, str] = {}
-    rails = await _try(near, [], probe, errors)
-    rails = await _try(far, rails, probe, errors)
+    rails = await try_rails(near, [], probe, errors)
+    rails = await try_rails(far, rails, probe, errors)
     if not rails:
         routed = [Rail(end.ip, end.routed_port, end.gbps) for end in theirs]
-        rails = await _try([r for r in routed if errors.get(r.ip) != _SILENT], [], probe, errors)
+        rails = await try_rails(
+            [r for r in routed if errors.get(r.ip) != _SILENT], [], probe, errors
+        )
     if not rails:
         raise ConnectionError("; ".join(f"{ip}: {why}" for ip, why in errors.items()))
     return rails
@@ -91,17 +99,24 @@ async def find_rails(nics: Sequence[Nic], theirs: Sequence[Endpoint], probe: Pro
 _SILENT = "no answer"
 
 
-async def _try(
-    candidates: list[Rail], chosen: list[Rail], probe: Probe, errors: dict[str, str]
+async def try_rails(
+    candidates: list[Rail],
+    chosen: list[Rail],
+    probe: Probe,
+    errors: dict[str, str],
+    grace: float | None = _STRAGGLER_SECONDS,
 ) -> list[Rail]:
-    """`chosen`, and as many of the candidates as answer and fit beside it."""
+    """`chosen`, and as many of the candidates as answer and fit beside it.
+
+    Probes that end by themselves need no `grace`.
+    """
     candidates = sorted(candidates, key=lambda r: (-r.gbps, r.local_nic != r.remote_nic))
     tasks = {asyncio.ensure_future(probe(r)): r for r in candidates if _fits(r, chosen)}
     best = len(_pair_off(chosen, tasks.values()))
     found, pending = chosen, set(tasks)
     try:
         while pending and len(found) < best:
-            patience = _STRAGGLER_SECONDS if found else None
+            patience = grace if found else None
             done, pending = await asyncio.wait(
                 pending, timeout=patience, return_when=asyncio.FIRST_COMPLETED
             )

@@ -1,191 +1,210 @@
-"""Accepts and dials connections, and hands the finished sockets to the engine.
-
-It has an event loop on a thread of its own. No collective's data ever passes through it.
-"""
+"""Makes the link to each peer: chooses its transport with the peer, and hands it to the engine."""
 
 import asyncio
 import contextlib
 import logging
-import secrets
 import socket
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hetccl.border import handshake
+from hetccl.border import handshake, probes, streams
+from hetccl.border.contact import Contact
+from hetccl.border.doors import Doors
 from hetccl.border.handshake import Role
-from hetccl.border.nics import Nic, network_id
-from hetccl.border.rails import Endpoint, Rail, find_rails, new_socket
-from hetccl.engine._native import Engine
+from hetccl.border.nics import network_id
+from hetccl.border.ports import PortCard, Unusable
+from hetccl.border.rails import Rail
+from hetccl.border.rdma import Rdma
+from hetccl.engine._native import Engine, Transport
 
 _log = logging.getLogger("hetccl")
-
-_HANDSHAKE_SECONDS = 60.0
-_MOST_STRANGERS = 256  # Connections that have yet to prove themselves. The oldest gives way.
-_SILENCE_SECONDS = 8  # After which a host that has stopped answering is given up.
-_UNSENT_BYTES = 256 << 10  # So that a slow rail holds little back from the fast ones.
+_RETRY_SECONDS = 0.02
 
 
-class Contact(NamedTuple):
-    """What a process publishes in the store, so that others can dial it."""
+class Route(NamedTuple):
+    """What a link chose, as one end sees it."""
 
-    node: int
-    secret: str
-    network: str
-    local: Endpoint
-    endpoints: tuple[Endpoint, ...]
+    transport: str
+    """`rdma`, `tcp` or `shared memory`."""
+    rails: Sequence[Sequence[str]]
+    """This end's NIC and the peer's, for each RDMA rail or each socket that carries data."""
+    reason: str
+    """Why it is not RDMA."""
+    memory: str = ""
+    """How this end's data gets to an RDMA NIC, and why."""
+
+    def __str__(self) -> str:
+        rails = ", ".join(dict.fromkeys(" to ".join(rail) for rail in self.rails))
+        notes = filter(None, (self.reason, self.memory and f"data is {self.memory}"))
+        return ": ".join([self.transport + (rails and f" over {rails}"), *notes])
+
+
+class NeedsRdma(ConnectionError):
+    pass
 
 
 class Switchboard:
-    def __init__(self, engine: Engine, node: int, nics: list[Nic], loopback: Nic, token: str):
-        self._engine, self._nics, self._token = engine, nics, token
+    def __init__(self, engine: Engine, doors: Doors, rdma: Rdma, host: str) -> None:
+        self.engine, self.doors, self.rdma = engine, doors, rdma
+        self.contact = Contact(
+            doors.node,
+            doors.secret,
+            host,
+            network_id(),
+            rdma.transport,
+            doors.local,
+            doors.endpoints,
+            tuple(port.card for port in rdma.ports.values()),
+            rdma.absence,
+        )
         self.offers: dict[int, int] = {}
         """Descriptors of shared memory that the job's ranks on this host may ask for, by name."""
-        door = socket.socket(socket.AF_UNIX)
-        door.setblocking(False)
-        door.bind(_door(node))
-        self._listeners = [door]
-        endpoints = tuple(end for nic in nics for end in self._bind(nic, len(nics) > 1))
-        local = endpoints[0] if nics[0].is_loopback else self._bind(loopback, False)[0]
-        self.contact = Contact(node, secrets.token_hex(16), network_id(), local, endpoints)
-        self._key = handshake.make_key(self.contact.secret, token)
-        self._strangers: dict[asyncio.Task[None], None] = {}
+        self.routes: dict[int, Route] = {}
+        """By the peer's node."""
         self._dialling: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._loop = asyncio.SelectorEventLoop()
-        for listener in self._listeners:
-            listener.listen(socket.SOMAXCONN)
-            self._loop.add_reader(listener, self._accept, listener)
-        threading.Thread(target=self._loop.run_forever, name="hetccl-links", daemon=True).start()
+        self._answering: dict[int, list[socket.socket]] = {}
+        self._warned = False
+        doors.services |= {
+            Role.CONTROL: self._answer,
+            Role.STRIPE: self._add_stripe,
+            Role.BOARD: self._lend,
+            Role.PROBE: lambda sock, *_: probes.answer(rdma, sock),
+        }
 
     def dial(self, peer: Contact, seconds: float, delay: float = 0) -> "Future[None]":
         """Link to a peer in the background, unless there is a link. May end in `OSError`."""
-        return asyncio.run_coroutine_threadsafe(self._link(peer, seconds, delay), self._loop)
+        return self.doors.run(self._link(peer, seconds, delay))
 
     def fetch(self, peer: Contact, name: int, seconds: float) -> "Future[int]":
         """A descriptor of the shared memory that a process on this host offers."""
-        work = asyncio.wait_for(self._fetch(peer, name), seconds)
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self.doors.run(asyncio.wait_for(self._fetch(peer, name), seconds))
 
-    def disown(self) -> None:
-        """In a forked child, which must not keep its parent's ports open."""
-        for listener in self._listeners:
-            listener.close()
+    async def rails_to(self, peer: Contact) -> list[Rail]:
+        """Those for TCP."""
+        if peer.network == self.contact.network:
+            return [Rail(peer.local.ip, peer.local.port, peer.local.gbps, "lo", "lo")]
+        return await self.doors.rails_to(peer)
 
-    def _bind(self, nic: Nic, to_device: bool) -> list[Endpoint]:
-        endpoints = []
-        for ip in (str(address.ip) for address in nic.addresses):
-            ports = []
-            try:
-                for device in dict.fromkeys((nic.name if to_device else "", "")):
-                    sock = new_socket(ip, device)
-                    sock.bind((ip, 0))
-                    self._listeners.append(sock)
-                    ports.append(sock.getsockname()[1])
-            except OSError as error:  # Such as an IPv6 address that is still tentative.
-                _log.warning("cannot listen on %s of %s: %s", ip, nic.name, error)
-                continue
-            endpoints.append(Endpoint(nic.name, ip, ports[0], ports[-1], nic.gbps))
-        return endpoints
-
-    async def _ask(self, sock: socket.socket, peer: Contact, role: Role, subject: int = 0) -> None:
-        """The dialler's whole handshake, up to the listener's consent."""
-        key = handshake.make_key(peer.secret, self._token)
-        transcript = await handshake.greet(sock, key, self.contact.node, peer.node)
-        await handshake.request(sock, key, transcript, role, subject)
-        await handshake.read(sock, 1)
+    async def ports_to(self, peer: Contact, rail: Rail | None) -> list[tuple[str, PortCard]]:
+        """Raises `Unusable` if RDMA does not reach the peer. `rail` is for talking it over."""
+        for end in (self.contact, peer):
+            if not end.ports:
+                raise Unusable(f"on {end.host}, {end.no_rdma}", "")
+        return await probes.pair_ports(
+            self.rdma, peer.ports, lambda: self.doors.call(peer, rail, Role.PROBE)
+        )
 
     async def _fetch(self, peer: Contact, name: int) -> int:
-        with socket.socket(socket.AF_UNIX) as sock:
-            sock.setblocking(False)
-            await self._loop.sock_connect(sock, _door(peer.node))
-            await self._ask(sock, peer, Role.BOARD, name)  # The descriptor follows at once.
-            sock.settimeout(_HANDSHAKE_SECONDS)
-            fds = socket.recv_fds(sock, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
-        if not fds:
-            raise handshake.Refused("it no longer offers its shared memory")
-        return fds[0]
+        with await self.doors.call(peer, None, Role.BOARD, name) as sock:
+            return (await handshake.take(sock, 1))[0]
+
+    async def _lend(self, sock: socket.socket, node: int, name: int) -> None:
+        if name in self.offers:
+            socket.send_fds(sock, [b"!"], [self.offers[name]])
 
     async def _link(self, peer: Contact, seconds: float, delay: float) -> None:
         await asyncio.sleep(delay)
         async with asyncio.timeout(seconds), self._dialling[peer.node]:
-            if not self._engine.connected(peer.node):
-                await self._dial(peer)
+            while not self.engine.connected(peer.node):
+                if self._is_free_for(peer.node) and await self._dial(peer):
+                    return
+                await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _dial(self, peer: Contact) -> None:
-        key = handshake.make_key(peer.secret, self._token)
+    def _is_free_for(self, node: int) -> bool:
+        return node not in self._answering and not self.engine.attached(node)
 
-        async def probe(rail: Rail) -> None:
-            with await rail.connect() as sock:
-                await handshake.greet(sock, key, self.contact.node, peer.node)
+    async def _dial(self, peer: Contact) -> bool:
+        """False if the peer is dialling too, or has yet to find that the last link broke."""
+        is_near = self.contact.shares_memory_with(peer)
+        rails: Sequence[Rail | None] = [None] if is_near else await self.rails_to(peer)
+        with contextlib.ExitStack() as cleanup:
+            socks = [cleanup.enter_context(await self.doors.call(peer, rails[0], Role.CONTROL))]
+            if not await handshake.hear(socks[0]):
+                return False
+            transport, route = None, Route("shared memory", [], "on one host")
+            try:
+                if not is_near or self.contact.tries_rdma_with(peer):
+                    transport, route = await self._offer_rdma(peer, socks[0], rails[0])
+            except Unusable as why:
+                if not is_near:
+                    route = self._fall_back(peer, [rail for rail in rails if rail], why)
+            for rail in rails if transport is None else ():
+                for _ in range(rail.sockets if rail else 1):
+                    socks.append(
+                        cleanup.enter_context(await self.doors.call(peer, rail, Role.STRIPE))
+                    )
+            await handshake.tell(socks[0], {"route": route})
+            await streams.hand_over(self.engine, peer.node, socks, transport, dialled=True)
+        self._note(peer.node, route)
+        return True
 
-        if peer.network == self.contact.network:
-            rails = [Rail(peer.local.ip, peer.local.port, peer.local.gbps)]
-        else:
-            rails = await find_rails(self._nics, peer.endpoints, probe)
-        _log.info("linking to %s over %s", peer.network, rails)
-        stripes = [(rail, Role.STRIPE) for rail in rails for _ in range(rail.sockets)]
-        # The control socket goes last, since it is what makes the link count as connected.
-        for rail, role in [*stripes, (rails[0], Role.CONTROL)]:
-            with await rail.connect() as sock:
-                await self._ask(sock, peer, role)
-                self._attach(sock, peer.node, role)
+    def _fall_back(self, peer: Contact, rails: list[Rail], why: Unusable) -> Route:
+        if self.contact.insists_on_rdma_with(peer):
+            raise NeedsRdma(f"HETCCL_TRANSPORT is rdma, but {why}") from why
+        names = [(r.local_nic or "any", r.remote_nic) for r in rails for _ in range(r.sockets)]
+        return Route("tcp", names, str(why))
 
-    def _accept(self, listener: socket.socket) -> None:
+    async def _offer_rdma(
+        self, peer: Contact, sock: socket.socket, rail: Rail | None
+    ) -> tuple[Transport, Route]:
+        pairs = await self.ports_to(peer, rail)
+        transport = self.rdma.transport_over(pairs)
+        ports = [(card.nic, self.rdma.ports[name].card) for name, card in pairs]
+        await handshake.tell(sock, {"ports": ports})
+        if refusal := await handshake.hear(sock):
+            raise Unusable(f"on {peer.host}, {refusal[0]}", refusal[1])
+        return transport, Route("rdma", [(name, card.nic) for name, card in pairs], "")
+
+    async def _answer(self, sock: socket.socket, node: int, _: int) -> None:
+        # Of two that dial each other at once, the one with the lower number goes on.
+        outranks = self.contact.node < node and self._dialling[node].locked()
+        if outranks or not self._is_free_for(node):
+            return await handshake.tell(sock, False)
+        socks = self._answering[node] = [sock]
         try:
-            sock, _ = listener.accept()
-        except OSError:
-            return
-        sock.setblocking(False)
-        if len(self._strangers) >= _MOST_STRANGERS:
-            del self._strangers[oldest := next(iter(self._strangers))]
-            oldest.cancel()
-        task = self._loop.create_task(self._answer(sock))
-        self._strangers[task] = None
-        task.add_done_callback(lambda _: sock.close())
-        task.add_done_callback(lambda _: self._strangers.pop(task, None))
+            await handshake.tell(sock, True)
+            transport, message = None, await handshake.hear(sock)
+            if "ports" in message:
+                transport = await self._accept_rdma(sock, message["ports"])
+                message = await handshake.hear(sock)
+            await streams.hand_over(self.engine, node, socks, transport, dialled=False)
+        finally:
+            for each in self._answering.pop(node):
+                each.close()
+        route = Route(*message["route"])
+        self._note(node, route._replace(rails=[rail[::-1] for rail in route.rails]))
 
-    async def _answer(self, sock: socket.socket) -> None:
+    async def _accept_rdma(
+        self, sock: socket.socket, ports: Sequence[tuple[str, PortCard]]
+    ) -> Transport | None:
         try:
-            async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                node, role, subject = await handshake.answer(sock, self._key, self.contact.node)
-            sock.send(b"!")
-            if role != Role.BOARD:
-                self._attach(sock, node, role)
-            elif subject in self.offers:
-                socket.send_fds(sock, [b"!"], [self.offers[subject]])
-        except OSError as error:
-            _log.debug("dropped a connection: %s", error)
+            transport = self.rdma.transport_over([(name, PortCard(*card)) for name, card in ports])
+        except Unusable as why:
+            await handshake.tell(sock, [why.cause, why.fix])
+            return None
+        await handshake.tell(sock, None)
+        return transport
 
-    def _attach(self, sock: socket.socket, node: int, role: int) -> None:
-        options = {socket.TCP_NODELAY: 1}
-        if role == Role.CONTROL:
-            # A paused peer's kernel still answers these, so only a lost host or path trips them.
-            # They stop while data is outstanding, and then the engine watches instead.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            options[socket.TCP_KEEPIDLE] = options[socket.TCP_KEEPINTVL] = 1
-            options[socket.TCP_KEEPCNT] = _SILENCE_SECONDS - 1
-        else:
-            with contextlib.suppress(OSError):  # Some sandboxes lack it, and it is only tuning.
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        for option, value in options.items():
-            sock.setsockopt(socket.IPPROTO_TCP, option, value)
-        self._engine.attach(node, sock.detach(), role == Role.CONTROL)
+    async def _add_stripe(self, sock: socket.socket, node: int, _: int) -> None:
+        if node in self._answering:
+            self._answering[node].append(sock.dup())
+
+    def _note(self, node: int, route: Route) -> None:
+        if route.transport == "rdma":
+            route = route._replace(memory=self.rdma.explain_memory(rail[0] for rail in route.rails))
+        self.routes[node] = route
+        # An end that has no port has said why at the start.
+        if route.transport == "tcp" and self.contact.ports and not self._warned:
+            self._warned = True
+            _log.warning("using TCP, not RDMA, on a link: %s", route.reason)
+        _log.info("linked by %s", route)
 
 
 def explain_failure(error: BaseException) -> str:
     """Why a dial failed, and what to try."""
+    if isinstance(error, NeedsRdma):
+        return str(error)
     hint = "if it is alive, set HETCCL_SOCKET_IFNAME to a network that the hosts share"
     return f"cannot connect ({str(error) or 'no answer'}); {hint}"
-
-
-def _door(node: int) -> str:
-    """In the abstract namespace, so that no file is left behind."""
-    return f"\0hetccl-door-{node:x}"
-
-
-def parse_contact(fields: Sequence[Any]) -> Contact:
-    """From the lists that JSON makes of one."""
-    node, secret, network, local, endpoints = fields
-    return Contact(node, secret, network, Endpoint(*local), tuple(Endpoint(*e) for e in endpoints))

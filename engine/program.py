@@ -10,7 +10,9 @@ from typing import NamedTuple
 from hetccl.engine import _native
 from hetccl.engine.datatypes import Op, Reduction
 from hetccl.engine.schedule import (
+    NOTHING,
     Action,
+    Await,
     Call,
     Combine,
     Copy,
@@ -20,6 +22,7 @@ from hetccl.engine.schedule import (
     Region,
     Schedule,
     Send,
+    Signal,
     Vote,
     footprint,
 )
@@ -61,6 +64,8 @@ class Compiled(NamedTuple):
     stream: tuple[Action | Gate | Mark, ...] = ()
     span: int = 0
     """The mark that the stream must write after all its steps."""
+    direct: bool = False
+    """Whether its staging is in device memory."""
 
     @property
     def calls(self) -> int:
@@ -138,7 +143,7 @@ def compile_for_device(schedule: Schedule, signature: str, apart: bool = False) 
                 placed[index] = last_mark = program.add_await(len(stream), [last_mark])
             continue
         waits = [placed[earlier] for earlier in after]
-        if any(region.nbytes for side in footprint(action) for region in side):
+        if isinstance(action, Await) or any(r.nbytes for side in footprint(action) for r in side):
             ungated.add(index)
             waits.append(start)
         placed[index] = _add(program, action, waits)
@@ -152,6 +157,8 @@ def _add(program: _native.Program, action: Action, after: Sequence[int]) -> int:
     match action:
         case Send(peer, tag, region, claim) | Recv(peer, tag, region, claim):
             return program.add_message(isinstance(action, Send), peer, tag, region, claim, after)
+        case Signal(peer, tag, claim) | Await(peer, tag, claim):
+            return program.add_message(isinstance(action, Signal), peer, tag, NOTHING, claim, after)
         case Copy(dst, src):
             return program.add_combine(dst, [src], _kernel(None, 1), after)
         case Combine(dst, sources, how, divisor):

@@ -17,7 +17,7 @@ class Space(IntEnum):
     INPUT = 0
     OUTPUT = 1
     SCRATCH = 2
-    STAGING = 3  # Pinned host memory, between a device and the engine.
+    STAGING = 3  # Between a device and the wire: pinned, or on the direct path device memory.
 
 
 class Region(NamedTuple):
@@ -60,6 +60,31 @@ class Recv:
     tag: int
     dst: Region
     claim: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """A message with no data, for the peer's `Await`."""
+
+    peer: int
+    tag: int
+    claim: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Await:
+    peer: int
+    tag: int
+    claim: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pull:
+    """A device copies from the staging of a peer's device."""
+
+    dst: Region
+    peer: int
+    src: Region
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +152,9 @@ class Fence:
     """Done when the device has finished what was enqueued before the collective."""
 
 
-Action = Send | Recv | Copy | Combine | Fill | Call | Exchange | Vote | Fence
+Action = (
+    Send | Recv | Signal | Await | Pull | Copy | Combine | Fill | Call | Exchange | Vote | Fence
+)
 
 
 class Step(NamedTuple):
@@ -146,7 +173,10 @@ class Schedule:
 
     def peers(self) -> set[int]:
         """The ranks that the engine needs a link to."""
-        return {s.action.peer for s in self.steps if isinstance(s.action, Send | Recv)}
+        return {s.action.peer for s in self.steps if isinstance(s.action, Send | Recv | Signal)}
+
+    def computes_on_host(self) -> bool:
+        return any(isinstance(s.action, Combine) and not s.on_device for s in self.steps)
 
     def __str__(self) -> str:
         return "\n".join(
@@ -160,7 +190,7 @@ def footprint(action: Action) -> tuple[Sequence[Region], Sequence[Region]]:
     match action:
         case Send():
             return (action.src,), ()
-        case Recv() | Fill():
+        case Recv() | Pull() | Fill():
             return (), (action.dst,)
         case Combine():
             return action.sources, (action.dst,)

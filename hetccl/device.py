@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from hetccl import settings
-from hetccl.engine import pool
+from hetccl.border.rdma import Rdma
+from hetccl.buffers import Buffers
 from hetccl.engine.errors import DeadlineError, HetcclError, UsageError, VendorError
 from hetccl.lanes import PORT_BYTES, Lane, Lease, Owner, Ticket
 from hetccl.parcels import Parcels
@@ -25,26 +26,20 @@ _LAUNCH_QUEUE, _CALLS_A_TICKET = 768, 3  # A call blocks once about 1024 wait on
 
 
 class Device:
-    def __init__(self, vendor: Vendor, emulated: bool) -> None:
+    def __init__(self, vendor: Vendor, emulated: bool, rdma: Rdma) -> None:
         self.vendor, self.emulated = vendor, emulated
-        self.runtime, self.library, self.elementwise, self._discard = vendor.load(emulated)
+        self.runtime, self.library, self.elementwise, self._discard, sharing = vendor.load(emulated)
         self.index = 0 if emulated else self._choose_index()
         self.runtime.use_device(self.index)
-        self.scratch = self.runtime.allocate(pool.DEVICE_SCRATCH)
-        transfers = 2 * pool.TRANSFER_LANES
-        flags = self.runtime.allocate_pinned((1 + transfers) * PORT_BYTES)
-        staging = self.runtime.allocate_pinned(pool.STAGING + transfers * pool.TRANSFER_STAGING)
+        rdma.open(sharing.bus_id(self.index) if sharing else "")
+        self.buffers = buffers = Buffers(self.runtime, sharing, rdma)
+        flags = self.runtime.allocate_pinned(len(buffers.lanes) * PORT_BYTES)
         # One stream for the collectives of all groups gives the device one launch order.
-        self.collectives = Lane(self.runtime, flags, staging)
-        self._transfers = [
-            Lane(
-                self.runtime,
-                flags + (1 + index) * PORT_BYTES,
-                staging + pool.STAGING + index * pool.TRANSFER_STAGING,
-            )
-            for index in range(transfers)
-        ]
-        self.parcels = Parcels(self.runtime)
+        self.collectives, *self._transfers = (
+            Lane(self.runtime, flags + index * PORT_BYTES, staging)
+            for index, staging in enumerate(buffers.lanes)
+        )
+        self.parcels = Parcels(self.runtime, buffers.parcels, buffers.direct_parcels)
         self._ready = self.runtime.create_event()
         self._enqueuing = threading.RLock()
         self._owners: set[Owner] = set()
@@ -98,6 +93,7 @@ class Device:
         after: Iterable[int],
         route: Hashable,
         arrays: object,
+        direct: bool = False,
     ) -> Iterator[tuple[Lease, Ticket]]:
         """Frames an operation's device work, behind what is now on the streams in `after`."""
         runtime = self.runtime
@@ -106,7 +102,7 @@ class Device:
             for stream in after:
                 runtime.record(self._ready, stream)
                 runtime.wait_event(self._ready, lane.stream)
-            lease = lane.lease(lane.staging, span)
+            lease = lane.lease((direct and lane.staging.twin) or lane.staging.pinned, span)
             ticket = Ticket(lane, lane.base + span, lane.events[0], owner, route, arrays)
             try:
                 lane.add(ticket)

@@ -34,8 +34,11 @@ class DeviceCall:
 
     def start(self, call: Collective, blocks: bool) -> Work:
         self._device.refuse_capture(self._streams)
-        if self._envelope and (parcel := self._device.parcels.take(call.nbytes)):
-            return self._in_parcel(self._group.compiled(call._replace(staged_whole=True)), parcel)
+        if self._envelope:
+            direct = self._group.peers.are_direct({self._envelope[self._sends]})
+            if parcel := self._device.parcels.take(call.nbytes, direct):
+                whole = self._group.compiled(call._replace(staged_whole=True))
+                return self._in_parcel(whole, parcel)
         compiled, route = self._group.compiled(call), (self._group, self._envelope)
         steps = 0 if blocks else compiled.span  # A full launch queue only holds up later calls.
         if self._envelope and not self._device.can_wait_for_peer(self._sends, route, steps):
@@ -47,7 +50,9 @@ class DeviceCall:
         group, device = self._group, self._device
         route = self._envelope and (group, self._envelope)
         lane = device.transfer_lane(self._sends, route) if route else device.collectives
-        frame = device.launch(group, lane, compiled.span, self._streams, route, self._arrays)
+        frame = device.launch(
+            group, lane, compiled.span, self._streams, route, self._arrays, compiled.direct
+        )
         with frame as (lease, ticket):
             # The engine goes first: an enqueue can block until transfers have made progress.
             operation = self._submit(compiled, lease)
@@ -77,5 +82,7 @@ class DeviceCall:
 
     def _enqueue(self, compiled: Compiled, lease: Lease, lane: Lane) -> None:
         group = self._group
-        enqueuer = Enqueuer(self._device, group.island, group.comms, self._addresses, lease)
+        enqueuer = Enqueuer(
+            self._device, group.island, group.comms, self._addresses, lease, group.peers.stagings
+        )
         enqueuer.enqueue(compiled.stream, lane.stream)

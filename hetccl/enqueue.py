@@ -16,6 +16,7 @@ from hetccl.engine.schedule import (
     Exchange,
     Fill,
     Primitive,
+    Pull,
     Region,
     Space,
 )
@@ -34,9 +35,12 @@ class Enqueuer:
         comms: Mapping[tuple[int, ...], VendorComm],
         arrays: tuple[int, int],
         lease: Lease,
+        stagings: Mapping[int, int],
     ) -> None:
+        """`stagings` has the addresses of the peers' that this device can read."""
         self._device, self._island, self._comms, self._lease = device, island, comms, lease
-        self._bases = (*arrays, device.scratch, lease.staging)
+        self._bases = (*arrays, device.buffers.scratch, lease.staging)
+        self._stagings, self._direct = stagings, lease.staging in device.buffers.exposed
 
     def enqueue(self, steps: Iterable[Action | Gate | Mark], stream: int) -> None:
         runtime, lease, at = self._device.runtime, self._lease, self._at
@@ -49,7 +53,11 @@ class Enqueuer:
                 case Mark(value):
                     runtime.write_flag(lease.device_flag, lease.base + value, stream)
                 case Copy(dst, src):
-                    runtime.copy(at(dst), at(src), src.nbytes, _direction(dst, src), stream)
+                    direction = Direction.ON_DEVICE if self._direct else _direction(dst, src)
+                    runtime.copy(at(dst), at(src), src.nbytes, direction, stream)
+                case Pull(dst, peer, src):
+                    theirs = self._stagings[peer] + src.offset
+                    runtime.copy(at(dst), theirs, src.nbytes, Direction.ON_DEVICE, stream)
                 case Combine():
                     self._combine(step, stream)
                 case Fill(dst, how):

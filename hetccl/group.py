@@ -8,11 +8,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 
 from hetccl import membership
 from hetccl.arrays import Array
-from hetccl.border.switchboard import explain_failure
 from hetccl.device_call import DeviceCall
 from hetccl.engine._native import Cause
 from hetccl.engine.errors import HetcclError, UsageError, VendorError
@@ -20,6 +18,8 @@ from hetccl.engine.failures import explain
 from hetccl.engine.program import BoardPlan, Compiled, compile_for_device, compile_for_host
 from hetccl.membership import Card
 from hetccl.node import Node
+from hetccl.peers import Peers
+from hetccl.topology import ipc
 from hetccl.topology.cluster import Cluster
 from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.planner import plan
@@ -29,7 +29,6 @@ from hetccl.work import Work
 
 _log = logging.getLogger("hetccl")
 _PLANS_KEPT = 512
-_SECOND_DIAL_SECONDS = 2.0
 _VOTE_SECONDS = 1.0  # That a vendor's error waits for a better explanation.
 _UNWAITED_SECONDS = 1.0  # That closing gives to collectives which nobody has waited for.
 
@@ -62,7 +61,8 @@ class Group:
             **membership.tree_of(rank, cluster.size)._asdict(),
         )
         self.compiled = functools.lru_cache(_PLANS_KEPT)(self._compile)
-        self._linked = membership.neighbours(cluster, rank)
+        linked = membership.neighbours(cluster, rank)
+        self.peers = Peers(self.native, node.switchboard, cards, linked, timeout)
         self._pending: deque[Work] = deque()
         self._pruning, self._tending = threading.Lock(), threading.Lock()
         self._unusable = ""
@@ -99,31 +99,21 @@ class Group:
         return work
 
     def _compile(self, call: Collective) -> Compiled:
-        schedule = plan(self.cluster, call, self.rank)
+        pulls = bool(self.peers.stagings) and ipc.can_pull(self.cluster, call)
+        schedule_of = functools.partial(plan, self.cluster, call)
+        schedule = ipc.pulling(self.rank, schedule_of) if pulls else schedule_of(self.rank)
         _log.debug("rank %d plans %s:\n%s", self.rank, call.signature, schedule)
-        for peer in schedule.peers() - self._linked:
-            is_transfer = call.kind is Kind.SEND_RECV
-            self._link(peer, self.rank == call.root if is_transfer else self.rank < peer)
+        peers, is_transfer = schedule.peers(), call.kind is Kind.SEND_RECV
+        for peer in peers:
+            self.peers.link(peer, self.rank == call.root if is_transfer else self.rank < peer)
         if self.device is not None:
-            return compile_for_device(schedule, call.signature, call.staged_whole)
+            direct = pulls or (not schedule.computes_on_host() and self.peers.are_direct(peers))
+            compiled = compile_for_device(schedule, call.signature, call.staged_whole)
+            return compiled._replace(direct=direct)
         ranks = self.island.ranks
         lower = functools.partial(cpu.lower, ranks=ranks, rank=self.rank)
         board = BoardPlan(lower, len(ranks), len(ranks) == self.cluster.size > 1)
         return compile_for_host(schedule, call.signature, board)
-
-    def _link(self, peer: int, goes_first: bool) -> None:
-        """The engine holds back what is for the peer until the link is up.
-
-        One end dials. If it does not, perhaps because it has died, the other end does.
-        """
-
-        def report(dial: Future[None]) -> None:
-            if error := dial.exception():
-                self.native.lose(peer, explain_failure(error))
-
-        self._linked.add(peer)
-        contact, delay = self.cards[peer].contact, 0 if goes_first else _SECOND_DIAL_SECONDS
-        self._node.switchboard.dial(contact, 2 * self.timeout, delay).add_done_callback(report)
 
     def check(self) -> None:
         if self.native.failure():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from hetccl import membership
+from hetccl import device_ipc, membership
 from hetccl.border.communicators import memberships
 from hetccl.border.switchboard import explain_failure
 from hetccl.engine._native import Cause, board_bytes
@@ -59,6 +59,7 @@ def _join(
         # After this every rank's engine knows the group, and keeps the frames that come for it.
         ready = membership.read(meeting.gather("ready", membership.publish(ids)))
         try:
+            device_ipc.share(group, meeting)
             for team in teams:
                 _connect_library(group, team, bytes.fromhex(ready[team[0]][str(team)]))
             group.start(Collective(Kind.BARRIER), None, None, blocks=True).synchronize()

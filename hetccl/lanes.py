@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
+from hetccl.buffers import Staging
 from hetccl.vendors.base import Runtime
 
 _IN_FLIGHT = 256  # Operations on one stream, each with an event.
@@ -72,7 +73,7 @@ class Ticket(NamedTuple):
 class Lane(Port):
     """A stream, with a port and staging buffers that its operations use in turn."""
 
-    def __init__(self, runtime: Runtime, address: int, staging: int) -> None:
+    def __init__(self, runtime: Runtime, address: int, staging: Staging) -> None:
         super().__init__(address)
         self.stream, self.staging = runtime.create_stream(), staging
         self.events = deque(runtime.create_event() for _ in range(_IN_FLIGHT))

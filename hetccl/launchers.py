@@ -25,6 +25,12 @@ def place() -> tuple[int, int] | None:
     return None
 
 
+def place_among_others() -> tuple[int, int] | None:
+    """Like `place`, but not for Slurm's interactive shell, which is a job of one task."""
+    found = place()
+    return found if found and (found[1] > 1 or "RANK" in os.environ) else None
+
+
 def connect(timeout: float) -> tuple[Store, int, int]:
     """The job's store, which rank 0 serves unless torchrun does, with this rank and the size."""
     if (found := place()) is None:

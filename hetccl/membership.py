@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hetccl.border.communicators import choose_border
+from hetccl.border.contact import Contact, parse_contact
 from hetccl.border.handshake import PROTOCOL
-from hetccl.border.switchboard import Contact, parse_contact
 from hetccl.engine.errors import MismatchError, PeerLostError, UsageError
 from hetccl.topology.cluster import Cluster, Island
 from hetccl.vendors import CAPABILITIES
@@ -63,7 +63,7 @@ def form_cluster(cards: Sequence[Card]) -> Cluster:
     islands = []
     for (vendor, _), ranks in members.items():
         hosts = {rank: cards[rank].host for rank in ranks}
-        border = choose_border(hosts, {rank: cards[rank].contact.endpoints for rank in ranks})
+        border = choose_border(hosts, {rank: cards[rank].contact.nics for rank in ranks})
         # With no other island to face, every rank shares in whatever the library leaves to do.
         holders = border.ranks if len(members) > 1 else tuple(ranks)
         islands.append(Island(vendor, CAPABILITIES[vendor], tuple(ranks), holders, border.rate))

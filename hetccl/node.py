@@ -9,6 +9,8 @@ import threading
 from typing import Protocol
 
 from hetccl.border import nics
+from hetccl.border.doors import Doors
+from hetccl.border.rdma import Rdma
 from hetccl.border.switchboard import Switchboard
 from hetccl.device import Device
 from hetccl.engine import pool
@@ -18,7 +20,7 @@ from hetccl.membership import Card
 from hetccl.settings import Settings
 from hetccl.vendors import VENDORS
 
-_log = logging.getLogger("hetccl")
+_log = logging.getLogger("hetccl.emulation")
 
 
 class OpenGroup(Protocol):
@@ -39,12 +41,18 @@ class Node:
             raise UsageError("the loopback interface is down; run `ip link set lo up`")
         chosen = nics.select(found, settings.interfaces)
         vendor = VENDORS.get(settings.vendor)
-        self.device = Device(vendor, settings.emulate) if vendor else None
+        rdma = Rdma(settings.transport, dict(settings.fabric))
+        self.device = Device(vendor, settings.emulate, rdma) if vendor else None
+        if self.device is None:
+            rdma.open(bus_id="")
+        rdma.add_bounce(pool.DEVICE_BOUNCE if vendor else pool.HOST_BOUNCE)
+        rdma.report()
         if settings.emulate:
             _log.warning("%s is emulated on the host, since HETCCL_EMULATE is set", settings.vendor)
         node = secrets.randbits(63)
         self.engine = Engine.start(node, pool.HOST_ARENA, pool.HOST_SCRATCH)
-        self.switchboard = Switchboard(self.engine, node, chosen, loopback, settings.token)
+        doors = Doors(node, chosen, loopback, settings.token)
+        self.switchboard = Switchboard(self.engine, doors, rdma, settings.host)
         self.groups: list[OpenGroup] = []
 
     def new_card(self) -> Card:
@@ -91,7 +99,7 @@ def _shut_down() -> None:
 def _disown() -> None:
     global _lock
     for node in _nodes.values():
-        node.switchboard.disown()
+        node.switchboard.doors.disown()
         for group in node.groups:
             group.disown()
     _inherited.extend(_nodes.values())

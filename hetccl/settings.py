@@ -7,6 +7,7 @@ import socket
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from hetccl.border import fabric
 from hetccl.engine.errors import UsageError
 from hetccl.vendors import CAPABILITIES, VENDORS
 
@@ -28,15 +29,15 @@ class Settings:
     """HETCCL_SOCKET_IFNAME, or else NCCL_SOCKET_IFNAME."""
     nic_gbps: float | None
     """HETCCL_NIC_GBPS. Each NIC's speed, where its driver reports none or the wrong one."""
+    transport: str
+    """HETCCL_TRANSPORT."""
+    fabric: tuple[tuple[str, str], ...]
+    """Those of RDMA's variables that are set. They are parsed only on a host that has RDMA NICs."""
     token: str = field(repr=False)
     """HETCCL_TOKEN. A secret that peers must prove, besides having read the store."""
 
     @classmethod
     def from_env(cls) -> "Settings":
-        if _choice("HETCCL_TRANSPORT", ("auto", "tcp", "rdma")) == "rdma":
-            raise UsageError(
-                "this release has no RDMA transport; set HETCCL_TRANSPORT to auto or tcp"
-            )
         if level := _choice("HETCCL_DEBUG", _LEVELS):
             _log_to_stderr(level)
         emulate, vendor = flag("HETCCL_EMULATE"), named_vendor()
@@ -49,6 +50,8 @@ class Settings:
             island=_text("HETCCL_ISLAND"),
             interfaces=_text("HETCCL_SOCKET_IFNAME") or _text("NCCL_SOCKET_IFNAME"),
             nic_gbps=_positive("HETCCL_NIC_GBPS"),
+            transport=_choice("HETCCL_TRANSPORT", ("auto", "tcp", "rdma")) or "auto",
+            fabric=tuple((name, text) for name in fabric.VARIABLES if (text := _text(name))),
             token=_text("HETCCL_TOKEN"),
         )
 

@@ -11,7 +11,6 @@ from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.tuning import Tuning
 
 _MOST_ISLANDS_IN_ONE_HOP = 8
-_WHOLE = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST)  # The rest have a block for each rank.
 
 Run = tuple[int, int]
 """An offset into a user's array, and a length."""
@@ -40,7 +39,7 @@ Round = list[Chunk]
 
 def cut(cluster: Cluster, call: Collective, size: int, tuning: Tuning) -> list[Round]:
     """Chunks of at most `size` bytes, in rounds of at most one for each island."""
-    if call.kind in _WHOLE:
+    if not call.kind.has_blocks:
         return _cut_whole(cluster, call, size, tuning)
     queues = [_cut_blocks(cluster, island, call, size, tuning) for island in cluster.islands]
     return [[chunk for chunk in heads if chunk] for heads in zip_longest(*queues)]
@@ -53,7 +52,7 @@ def is_small(cluster: Cluster, call: Collective, size: int, tuning: Tuning) -> b
 
 
 def total_bytes(cluster: Cluster, call: Collective) -> int:
-    return call.nbytes * (1 if call.kind in _WHOLE else cluster.size)
+    return call.nbytes * (cluster.size if call.kind.has_blocks else 1)
 
 
 def _cut_whole(cluster: Cluster, call: Collective, size: int, tuning: Tuning) -> list[Round]:

@@ -21,6 +21,11 @@ class Kind(StrEnum):
     SEND_RECV = "send/recv"
     BARRIER = "barrier"
 
+    @property
+    def has_blocks(self) -> bool:
+        """Whether an array has a block for each rank."""
+        return self not in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST)
+
 
 class Collective(NamedTuple):
     kind: Kind

@@ -34,7 +34,7 @@ def plan_send_recv(cluster: Cluster, call: Collective, rank: int, tuning: Tuning
 
 def plan_all_to_all(cluster: Cluster, call: Collective, rank: int, tuning: Tuning) -> Schedule:
     """A rank knows only its own sizes, so each pair first compares them, and then all vote."""
-    most = pool.STAGING // (2 * DEPTH * _PEERS_A_ROUND) // pool.MIB * pool.MIB
+    most = pool.STAGING // (2 * DEPTH * _PEERS_A_ROUND)
     link = _Link(cluster, rank, min(most, tuning.max_chunk_bytes))
     build, island = link.build, cluster.island_of[rank]
     sent = [call.input(*run) for run in _runs(call.sent, call.dtype.size)]

@@ -22,11 +22,12 @@ from hetccl.engine.schedule import (
     Vote,
 )
 from hetccl.topology import chunks
+from hetccl.topology.arithmetic import Arithmetic
 from hetccl.topology.chunks import Chunk, End
 from hetccl.topology.cluster import Cluster, Island
 from hetccl.topology.collective import Collective
 from hetccl.topology.layout import EMPTY, Layout, rotate, shared, split
-from hetccl.topology.stages import Arithmetic, Stages
+from hetccl.topology.stages import Stages
 from hetccl.topology.tuning import DEPTH, LAG, Tuning, chunk_bytes
 
 
@@ -47,7 +48,7 @@ class _Pipeline:
         self._cluster, self._call, self._rank = cluster, call, rank
         self._island = cluster.island_of[rank]
         self._how = None if call.op is None else Arithmetic(call, cluster.size).how
-        size = chunk_bytes(cluster, chunks.total_bytes(cluster, call), self._how, tuning)
+        size = chunk_bytes(cluster, call, chunks.total_bytes(cluster, call), tuning)
         self._small = chunks.is_small(cluster, call, size, tuning)
         self._rounds = chunks.cut(cluster, call, size, tuning)
         by_size = {chunk.nbytes: chunk for batch in self._rounds for chunk in batch}

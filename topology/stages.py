@@ -2,27 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from hetccl.engine import datatypes as dt
 from hetccl.engine.datatypes import Op, Reduction
 from hetccl.engine.schedule import NOTHING, Call, Combine, Exchange, Primitive, Region, Space
+from hetccl.topology.arithmetic import Arithmetic
 from hetccl.topology.builder import Builder
 from hetccl.topology.chunks import Chunk, End
 from hetccl.topology.cluster import Cluster
 from hetccl.topology.collective import Collective
 from hetccl.topology.layout import EMPTY, Layout, Slice, shared, split
-
-
-class Arithmetic:
-    """An average is a sum that is divided where it is finished, by the size of the whole group."""
-
-    def __init__(self, call: Collective, ranks: int) -> None:
-        assert call.reduction is not None
-        dtype, op = call.reduction
-        average = op is Op.AVG
-        self.how = Reduction(dtype, Op.SUM if average else op)
-        # A sum of float16 can overflow where its average does not. Powers of two divide exactly.
-        self.first_divisor = 1 << (ranks - 1).bit_length() if average and dtype == dt.FLOAT16 else 1
-        self.last_divisor = ranks / self.first_divisor if average else 1
 
 
 class Stages:

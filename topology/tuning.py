@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from hetccl.engine import pool
-from hetccl.engine.datatypes import Reduction
+from hetccl.topology.arithmetic import Arithmetic
 from hetccl.topology.cluster import Cluster, Island
+from hetccl.topology.collective import Collective
 
 LAG = 2
 """Rounds from sending a chunk to using it at the other end. The wire stays busy meanwhile."""
@@ -29,22 +30,27 @@ class Tuning:
     """The least that one rank's block adds to a chunk, which bounds the copies that pack it."""
 
 
-def chunk_bytes(cluster: Cluster, total: int, how: Reduction | None, tuning: Tuning) -> int:
+def chunk_bytes(cluster: Cluster, call: Collective, total: int, tuning: Tuning) -> int:
     """A pipeline loses a few chunk-times filling and a fixed time a chunk; balance the two."""
-    limit = min(tuning.max_chunk_bytes, *(_fits(cluster, i, how) for i in cluster.islands))
+    limit = min(tuning.max_chunk_bytes, *(_fits(cluster, i, call) for i in cluster.islands))
     if len(cluster.islands) == 1:
         return limit
     rate = min(island.rate for island in cluster.islands)
     return min(limit, max(tuning.small_bytes, int(math.sqrt(total * rate * _SECONDS_A_CHUNK))))
 
 
-def _fits(cluster: Cluster, island: Island, how: Reduction | None) -> int:
+def _fits(cluster: Cluster, island: Island, call: Collective) -> int:
     """The largest chunk whose buffers, as `pipeline` and `stages` lay them out, fit the pool."""
     islands, holders = len(cluster.islands), len(island.border)
     in_flight = DEPTH * (3 * islands - 2)
     if island.capabilities.on_host:
         return int(_HEADROOM * pool.HOST_SCRATCH / (1 + (in_flight + 2) / holders))
-    improvised = len(island.ranks) if how and how not in island.capabilities.library else 0
+    if call.kind.has_blocks:  # A block crosses the border once, and nothing comes back.
+        in_flight = DEPTH * max(1, 2 * islands - 2)
+    improvised = 0
+    if call.op is not None:
+        arithmetic = Arithmetic(call, cluster.size)
+        improvised = 0 if arithmetic.how in island.capabilities.library else len(island.ranks)
+        in_flight += 0 if arithmetic.stays_on_device(island) else 2 + improvised
     scratch = 1 + (holders + islands + 2 + improvised) / holders
-    staging = (in_flight + 2 + improvised) / holders
-    return int(_HEADROOM * min(pool.DEVICE_SCRATCH / scratch, pool.STAGING / staging))
+    return int(_HEADROOM * min(pool.DEVICE_SCRATCH / scratch, pool.STAGING * holders / in_flight))

@@ -1,7 +1,8 @@
 """AMD: RCCL on HIP. torch calls these devices `cuda` too."""
 
-from hetccl.vendors import cuda, loader
+from hetccl.vendors import cuda, loader, sharing
 from hetccl.vendors.builds import TorchBuild
+from hetccl.vendors.emulation import Emulator
 from hetccl.vendors.gpu import gpu_vendor
 from hetccl.vendors.loader import Source
 
@@ -21,10 +22,16 @@ HIP = Source(
     install_folder=_ROCM,
 )
 TORCH = TorchBuild("torch", "cuda", "hip", ("/dev/kfd", "/dev/dxg"))
+_PEER_MEMORY = sharing.peer_memory_module(
+    "amdkfd's peer memory",
+    *(f"{root}/memory_peers/amdkfd/version" for root in ("/sys/kernel/mm", "/sys/kernel", "/sys")),
+)
 
 
-def _load_runtime(emulate: bool) -> cuda.Hip:
-    return cuda.Hip(loader.load("amd", emulate, HIP, cuda.HIP_PROTOTYPES))
+def _load_runtime(emulate: bool) -> tuple[cuda.Hip, sharing.HipSharing]:
+    api = loader.load("amd", emulate, HIP, cuda.HIP_PROTOTYPES | sharing.HIP_PROTOTYPES)
+    find_pages = Emulator("amd").find_pages if emulate else _PEER_MEMORY
+    return cuda.Hip(api), sharing.HipSharing(api, find_pages)
 
 
 VENDOR = gpu_vendor("amd", TORCH, RCCL, _load_runtime)

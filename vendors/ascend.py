@@ -43,4 +43,5 @@ VENDOR = Vendor(
     device_type=TORCH.device_type,
     device_count=TORCH.device_count,
     load=_load,
+    has_driver=TORCH.has_driver,
 )

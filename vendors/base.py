@@ -84,6 +84,35 @@ class Elementwise(ABC):
         """Repeat a pattern of 1, 2, 4 or 8 bytes."""
 
 
+class Sharing(ABC):
+    """Device memory that an RDMA NIC, or another process on the host, can reach."""
+
+    @abstractmethod
+    def bus_id(self, index: int) -> str:
+        """A device's PCI address. An emulated one has none."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def dma_buf(self, address: int, nbytes: int) -> int:
+        """A descriptor, which the caller closes."""
+
+    @abstractmethod
+    def peer_memory(self, address: int, nbytes: int) -> int:
+        """The address by which a NIC's driver finds its pages."""
+
+    @abstractmethod
+    def export(self, address: int) -> bytes: ...
+
+    @abstractmethod
+    def open(self, handle: bytes) -> int:
+        """Map what another process has exported, for as long as this one lives."""
+
+
 class Transfer(NamedTuple):
     peer: int
     address: int
@@ -158,6 +187,7 @@ class Adapter(NamedTuple):
     elementwise: Elementwise
     discard: Callable[[int], None] | None = None
     """Drops all the work on a stream. Set where `VendorComm.close` cannot end running work."""
+    sharing: Sharing | None = None
 
 
 @dataclass(frozen=True)
@@ -172,3 +202,4 @@ class Vendor:
     """How many real devices this process can use: 0, never an error, if the vendor is absent."""
     load: Callable[[bool], Adapter]
     """Bind the real libraries or, given True, the emulated ones."""
+    has_driver: Callable[[], bool]

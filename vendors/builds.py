@@ -30,6 +30,10 @@ class TorchBuild(NamedTuple):
             raise VendorError(f"this torch was built without {self.version.upper()}. {advice}")
         return module
 
+    def has_driver(self) -> bool:
+        """WSL's one file serves every vendor, so it says nothing of this one."""
+        return Path(self.driver_files[0]).exists()
+
     def device_count(self) -> int:
         if not any(Path(file).exists() for file in self.driver_files):
             return 0

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from hetccl.engine.datatypes import Capabilities
 from hetccl.vendors import loader, nccl
-from hetccl.vendors.base import Adapter, Vendor
+from hetccl.vendors.base import Adapter, Sharing, Vendor
 from hetccl.vendors.builds import TorchBuild
 from hetccl.vendors.cuda import CudaLike
 from hetccl.vendors.elementwise import GPU_REDUCTIONS, DeviceElementwise
@@ -15,16 +15,18 @@ def gpu_vendor(
     name: str,
     build: TorchBuild,
     collectives: loader.Source,
-    load_runtime: Callable[[bool], CudaLike],
+    load_runtime: Callable[[bool], tuple[CudaLike, Sharing]],
 ) -> Vendor:
     def load(emulate: bool) -> Adapter:
         library = nccl.Nccl(loader.load(name, emulate, collectives, nccl.PROTOTYPES))
-        runtime = load_runtime(emulate)
+        runtime, sharing = load_runtime(emulate)
         if emulate:
-            return Adapter(runtime, library, EmulatedElementwise(name, GPU_REDUCTIONS))
+            return Adapter(
+                runtime, library, EmulatedElementwise(name, GPU_REDUCTIONS), None, sharing
+            )
         build.require()
         elementwise = DeviceElementwise(build.device_type, runtime.current_device)
-        return Adapter(runtime, library, elementwise)
+        return Adapter(runtime, library, elementwise, None, sharing)
 
     capabilities = Capabilities(nccl.REDUCTIONS, GPU_REDUCTIONS)
-    return Vendor(name, capabilities, build.device_type, build.device_count, load)
+    return Vendor(name, capabilities, build.device_type, build.device_count, load, build.has_driver)

@@ -16,6 +16,8 @@ from hetccl.engine.errors import VendorError
 class Prototype(NamedTuple):
     arguments: tuple[Any, ...]
     result: Any = ctypes.c_int
+    optional: bool = False
+    """Whether a library that is too old to have it is still of use."""
 
 
 Prototypes = Mapping[str, Prototype]
@@ -63,8 +65,10 @@ def _bind(path: str, prototypes: Prototypes) -> dict[str, Callable[..., Any]]:
     library = ctypes.CDLL(path)
     functions: dict[str, Callable[..., Any]] = {}
     for name, prototype in prototypes.items():
+        if prototype.optional and not hasattr(library, name):
+            continue
         function = library[name]
-        function.argtypes, function.restype = prototype
+        function.argtypes, function.restype = prototype.arguments, prototype.result
         functions[name] = function
     return functions
 
@@ -85,6 +89,8 @@ class Binding:
 
     def fetch(self, function: str, kind: Any, *arguments: object) -> int:
         """Call a function whose first argument receives the result."""
+        if function not in self.functions:
+            raise VendorError(f"{self.name} is too old to have {function}")
         result = kind()
         self(function, ctypes.byref(result), *arguments)
         return int(result.value or 0)
@@ -118,15 +124,19 @@ def load_real(source: Source, prototypes: Prototypes) -> Binding:
     )
 
 
-def load_emulated(vendor: str, name: str, prototypes: Prototypes) -> Binding:
-    """Bind the vendor's emulated library, which holds both its runtime and its collectives."""
-    file = f"libhetccl_emulated_{vendor}.so"
+def find_emulated(name: str) -> str:
+    file = f"libhetccl_emulated_{name}.so"
     # An editable install keeps what it builds apart from the sources.
     folders = [Path(__file__).parent, *(Path(root, "hetccl", "vendors") for root in sys.path)]
     for folder in folders:
         if (path := folder / "emulation" / file).exists():
-            return Binding(f"emulated {name}", _bind(str(path), prototypes))
+            return str(path)
     raise VendorError(f"{file} was not built. Install hetccl again with pip.")
+
+
+def load_emulated(vendor: str, name: str, prototypes: Prototypes) -> Binding:
+    """Bind the vendor's emulated library, which holds both its runtime and its collectives."""
+    return Binding(f"emulated {name}", _bind(find_emulated(vendor), prototypes))
 
 
 def load(vendor: str, emulate: bool, source: Source, prototypes: Prototypes) -> Binding:

@@ -1,7 +1,8 @@
 """NVIDIA: NCCL on CUDA."""
 
-from hetccl.vendors import cuda, loader
+from hetccl.vendors import cuda, loader, sharing
 from hetccl.vendors.builds import TorchBuild
+from hetccl.vendors.emulation import Emulator
 from hetccl.vendors.gpu import gpu_vendor
 from hetccl.vendors.loader import Source
 
@@ -22,13 +23,16 @@ CUDART = Source(
 )
 DRIVER = Source("CUDA driver", "HETCCL_CUDA_DRIVER_LIBRARY", ("libcuda.so.1",))
 TORCH = TorchBuild("torch", "cuda", "cuda", ("/dev/nvidiactl", "/dev/dxg"))
+_PEER_MEMORY = sharing.peer_memory_module("nvidia_peermem", "/sys/module/nvidia_peermem/version")
 
 
-def _load_runtime(emulate: bool) -> cuda.Cuda:
-    return cuda.Cuda(
-        loader.load("nvidia", emulate, CUDART, cuda.CUDA_PROTOTYPES),
-        loader.load("nvidia", emulate, DRIVER, cuda.DRIVER_PROTOTYPES),
+def _load_runtime(emulate: bool) -> tuple[cuda.Cuda, sharing.CudaSharing]:
+    api = loader.load("nvidia", emulate, CUDART, cuda.CUDA_PROTOTYPES | sharing.CUDA_PROTOTYPES)
+    driver = loader.load(
+        "nvidia", emulate, DRIVER, cuda.DRIVER_PROTOTYPES | sharing.DRIVER_PROTOTYPES
     )
+    find_pages = Emulator("nvidia").find_pages if emulate else _PEER_MEMORY
+    return cuda.Cuda(api, driver), sharing.CudaSharing(api, driver, find_pages)
 
 
 VENDOR = gpu_vendor("nvidia", TORCH, NCCL, _load_runtime)

@@ -19,7 +19,25 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  board.cpp election.cpp engine.cpp gate.cpp group.cpp link.cpp module.cpp socket.cpp system.cpp)
+  board.cpp election.cpp engine.cpp gate.cpp group.cpp link.cpp module.cpp pipe.cpp socket.cpp
+  stripes.cpp system.cpp)
 target_compile_options(_native PRIVATE ${HETCCL_WARNINGS})
 target_link_libraries(_native PRIVATE hetccl_reduce Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION hetccl/engine)
+
+# Only the headers are needed: the library is opened at run time.
+include(CheckCXXSourceCompiles)
+unset(HETCCL_HAS_VERBS CACHE)  # They may have been installed since the last build.
+check_cxx_source_compiles("#include <infiniband/verbs.h>
+  int main() { return IBV_ACCESS_RELAXED_ORDERING + sizeof &ibv_reg_mr_iova2; }" HETCCL_HAS_VERBS)
+if(HETCCL_HAS_VERBS)
+  nanobind_add_module(_verbs NOMINSIZE NB_SUPPRESS_WARNINGS
+    verbs/inbound.cpp verbs/library.cpp verbs/module.cpp verbs/outbound.cpp verbs/port.cpp
+    verbs/probe.cpp verbs/queues.cpp verbs/writer.cpp system.cpp)
+  target_include_directories(_verbs PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_options(_verbs PRIVATE ${HETCCL_WARNINGS})
+  target_link_libraries(_verbs PRIVATE ${CMAKE_DL_LIBS})
+  install(TARGETS _verbs LIBRARY DESTINATION hetccl/engine)
+else()
+  message(WARNING "Building without RDMA. For it, install libibverbs-dev or rdma-core-devel (28 or later).")
+endif()

@@ -40,18 +40,38 @@ Engine::Lock Engine::enter() {
   return lock;
 }
 
-void Engine::attach(uint64_t node, int fd, bool control) {
+void Engine::attach(uint64_t node, std::unique_ptr<Stream> control,
+                    std::unique_ptr<Carrier> carrier) {
   Lock lock = enter();
   const auto peer = link(node);
-  sockets_[fd] = {peer.get(), &peer->attach(fd, control)};
-  watch(epoll_, fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET);
+  if (peer->carrier()) throw std::logic_error("the link is attached already");
+  for (Watched* source : peer->connect(std::move(control), std::move(carrier))) {
+    watched_[source->fd()] = {peer.get(), source};
+    watch(epoll_, source->fd(), source->interest() | EPOLLET);
+  }
   touch(peer);
   changed();
 }
 
+bool Engine::attached(uint64_t node) {
+  Lock lock = enter();
+  return links_.contains(node) && links_[node]->carrier();
+}
+
 bool Engine::connected(uint64_t node) {
   Lock lock = enter();
-  return links_.contains(node) && links_[node]->connected() && !links_[node]->breaking();
+  return links_.contains(node) && links_[node]->carrier() && !links_[node]->breaking();
+}
+
+std::vector<uint64_t> Engine::sent(uint64_t node) {
+  Lock lock = enter();
+  const Carrier* carrier = links_.contains(node) ? links_[node]->carrier() : nullptr;
+  return carrier ? carrier->sent() : std::vector<uint64_t>();
+}
+
+bool Engine::direct(const Group& group, uint32_t rank) {
+  Lock lock = enter();
+  return group.direct(rank);
 }
 
 std::shared_ptr<Link> Engine::link(uint64_t node) {
@@ -185,7 +205,7 @@ bool Engine::turn(Clock::time_point now) {
   // A board needs no system call, but news of a failure must still get through.
   const bool on_boards = !active_.empty() && std::ranges::none_of(active_, &Group::needs_network);
   if (!on_boards || now > last_poll_ + 1ms) {
-    poll_sockets();
+    poll_descriptors();
     last_poll_ = now;
   }
   if (now > last_silence_check_ + 500ms) {
@@ -206,13 +226,13 @@ bool Engine::turn(Clock::time_point now) {
   return moved;
 }
 
-void Engine::poll_sockets() {
+void Engine::poll_descriptors() {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_, events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
-    if (auto entry = sockets_.find(event.data.fd); entry != sockets_.end()) {
-      auto [peer, socket] = entry->second;
-      socket->notice(event.events);
+    if (auto entry = watched_.find(event.data.fd); entry != watched_.end()) {
+      auto [peer, source] = entry->second;
+      source->notice(event.events);
       touch(links_.at(peer->node()));
     } else if (!has_sleeper_) {
       bell_.clear();  // Otherwise the ring is the sleeper's.
@@ -233,11 +253,11 @@ bool Engine::pump_links(Clock::time_point now) {
     }
     peer->flush();
     if (peer->broken() && !was_broken) {
-      for (const auto& [id, group] : groups_) group->lose(peer->node());
-      std::erase_if(sockets_, [&](const auto& entry) { return entry.second.first == peer.get(); });
+      for (const auto& [id, group] : groups_) group->lose(peer->node(), Detail(peer->fault()));
+      std::erase_if(watched_, [&](const auto& entry) { return entry.second.first == peer.get(); });
       links_.erase(peer->node());
       lively = true;
-    } else if (!peer->broken() && (lively || peer->breaking())) {
+    } else if (!peer->broken() && (lively || peer->restless())) {
       touch(peer);
     }
     moved |= lively;

@@ -23,8 +23,12 @@ class Engine final : Commons {
   Engine(uint64_t node, size_t arena_bytes, size_t scratch_bytes);
   ~Engine() { stop(); }
 
-  void attach(uint64_t node, int fd, bool control);  // Takes over the descriptor.
+  // Only while there is no link to the node, not even one that is breaking.
+  void attach(uint64_t node, std::unique_ptr<Stream> control, std::unique_ptr<Carrier> carrier);
+  bool attached(uint64_t node);
   bool connected(uint64_t node);
+  std::vector<uint64_t> sent(uint64_t node);
+  bool direct(const Group& group, uint32_t rank);
 
   std::shared_ptr<Group> open(View view, std::optional<BoardFile> board);
   void fail(Group& group, const Failure& why);
@@ -51,7 +55,7 @@ class Engine final : Commons {
   template <class Done>
   void drive(Lock& lock, Done done, Clock::duration spin, Clock::time_point until);
   bool turn(Clock::time_point now);
-  void poll_sockets();
+  void poll_descriptors();
   bool pump_links(Clock::time_point now);
   void sleep(Lock& lock, Clock::duration idle, Clock::time_point until);
   void changed();
@@ -65,7 +69,7 @@ class Engine final : Commons {
   std::map<uint64_t, std::shared_ptr<Group>> groups_;
   std::vector<Group*> active_;
   std::map<uint64_t, std::shared_ptr<Link>> links_;
-  std::map<int, std::pair<Link*, Socket*>> sockets_;
+  std::map<int, std::pair<Link*, Watched*>> watched_;
   std::set<std::shared_ptr<Link>> busy_;
   std::vector<Lease> abandoned_;
 

@@ -10,19 +10,6 @@ constexpr auto kInquiry = 500ms;
 // Once a rank is gone, an operation that stands still for this long is taken to be missing it.
 constexpr auto kStall = 2s;
 
-template <class T>
-std::span<const char> bytes_of(const T* value) {
-  return {reinterpret_cast<const char*>(value), value ? sizeof(T) : 0};
-}
-
-template <class T>
-std::optional<T> parse(const std::string& payload) {
-  if (payload.size() != sizeof(T)) return std::nullopt;
-  std::optional<T> value(std::in_place);
-  std::memcpy(static_cast<void*>(&*value), payload.data(), sizeof(T));
-  return value;
-}
-
 }  // namespace
 
 Group::Group(Commons& commons, View view, std::unique_ptr<Board> board)
@@ -356,6 +343,11 @@ void Group::close() {
 
 bool Group::polls_flags() const {
   return std::ranges::any_of(operations_, [](const auto& each) { return each->lease.has_value(); });
+}
+
+bool Group::direct(uint32_t rank) const {
+  const auto peer = links_.find(rank);
+  return peer != links_.end() && peer->second->carrier() && peer->second->carrier()->direct();
 }
 
 Link& Group::link(uint32_t rank) {

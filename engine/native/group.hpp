@@ -42,7 +42,7 @@ class Group {
 
   void handle(uint64_t node, LinkEvent& event, Clock::time_point now);
   void adopt(const std::shared_ptr<Link>& link);  // Does nothing for a stranger's link.
-  void lose(uint64_t node, const Detail& why = {});
+  void lose(uint64_t node, const Detail& why);
 
   // Ends every operation, now and later, and tells the other ranks. Only the first call counts.
   void fail(Failure why);
@@ -53,6 +53,7 @@ class Group {
   Board* board() const { return board_.get(); }
   bool idle() const { return operations_.empty(); }
   bool polls_flags() const;
+  bool direct(uint32_t rank) const;  // Whether the link to it reaches device memory here.
   bool needs_network() const { return !board_is_group_ || messages_ > 0; }
 
  private:

@@ -1,19 +1,17 @@
 // Messages to and from one other process, for all the groups that the two share.
 //
-// Control frames and small messages go in order on one socket. A large message waits until its
-// receiver has a place for it, and is then striped over the other sockets, each of which takes the
-// next piece when it has room. So a socket is always drained, and no message holds up another.
+// Control frames and small messages go in order on one stream. A large message waits until its
+// receiver has a place for it, and is then moved by the link's carrier. So a stream is always
+// drained, and no message holds up another.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <map>
-#include <memory>
-#include <optional>
-#include <span>
-#include <vector>
 
-#include "socket.hpp"
+#include "carrier.hpp"
+#include "channel.hpp"
+#include "system.hpp"
 
 namespace hetccl {
 
@@ -36,80 +34,66 @@ struct LinkEvent {
   std::string payload;
 };
 
-class Link {
+class Link final : public Carrier::Owner {
  public:
   using IsLive = std::function<bool(const Key&)>;  // Frames of other groups are dropped.
   Link(uint64_t node, IsLive is_live) : node_(node), is_live_(std::move(is_live)) {}
 
-  // Whatever is queued before the first socket is attached waits for it.
-  Socket& attach(int fd, bool control);
+  // Once. Whatever was queued before waits for it. Returns what the engine must watch.
+  std::vector<Watched*> connect(std::unique_ptr<Stream> control, std::unique_ptr<Carrier> carrier);
 
   void send(Transfer transfer);
   void recv(Transfer transfer);
-  void post(Frame frame, std::span<const char> payload = {});
+  void post(Frame frame, std::span<const char> payload = {}) override;
   void cancel(uint64_t group);  // Afterwards, none of the group's memory is touched.
 
   bool pump(Clock::time_point now);  // Moves some bytes. False if there were none to move.
-  void flush();                      // Only the control socket.
+  void flush();                      // Only the control stream.
   bool fell_silent();                // If so, the next pump breaks the link.
   std::deque<LinkEvent>& events() { return events_; }
 
   uint64_t node() const { return node_; }
-  bool connected() const { return control_ != nullptr; }
+  const Carrier* carrier() const { return carrier_.get(); }  // Null unless it is connected.
   bool broken() const { return broken_; }
-  bool breaking() const { return breaking_since_.has_value(); }
+  const std::string& fault() const { return fault_; }  // Why, unless the peer just went away.
+  bool breaking() const { return doomed_ || breaking_since_; }
+  bool restless() const { return breaking() || (carrier_ && carrier_->restless()); }
   bool flushed() const { return outbox_.empty() || !control_; }
   bool delivered() const;
   bool awaited_by(uint64_t group) const;
   bool offers(const Key& key) const { return offers_.contains(key); }
 
  private:
-  struct Outgoing : Transfer {
-    size_t queued = 0;
-  };
   struct Incoming : Transfer {
-    std::vector<bool> arrived;  // By piece. Empty until it is granted.
-    size_t missing = 0;
+    bool matched = false;
   };
   struct Offer {
     Frame frame;
     std::string payload;
   };
-  struct Channel {
-    Socket socket;
-    Frame in;
-    size_t in_done = 0;  // Of header and payload together.
-    char* in_place = nullptr;
-    std::string in_payload;  // Used unless the payload goes straight to its place.
-    Frame out;
-    size_t out_left = 0;
-    const char* out_data = nullptr;
-    std::string out_orphan;  // The rest of a piece whose group failed while it was being sent.
-  };
 
-  bool read(Channel& channel);
-  void place_payload(Channel& channel);
-  void dispatch(Channel& channel);
+  std::optional<Cargo> offered(const Key& key) const override;
+  void arrived(const Key& key) override;
+  void cut(std::string_view why) override;
+
+  std::optional<char*> admit(const Frame& frame);
+  void dispatch(const Frame& frame, std::string payload);
   void match(std::map<Key, Incoming>::iterator wanted, const Offer& offer);
   void consume(const Frame& frame);
-  bool stripe();
-  bool write(Channel& channel);
-  void sever();
 
   uint64_t node_;
   IsLive is_live_;
-  std::vector<std::unique_ptr<Channel>> channels_;
-  Channel* control_ = nullptr;
-  std::deque<Channel*> stripes_;
+  std::optional<Channel> control_;
+  std::unique_ptr<Carrier> carrier_;
   std::string outbox_;
-  std::map<Key, Outgoing> sends_;
-  std::deque<Key> granted_;
+  std::map<Key, Transfer> sends_;
   std::map<Key, Incoming> recvs_;
   std::map<Key, Offer> offers_;
   size_t credit_ = kEagerCredit, owed_ = 0, unconsumed_ = 0;
   std::deque<LinkEvent> events_;
   std::optional<Clock::time_point> breaking_since_;
   bool broken_ = false, doomed_ = false;
+  std::string fault_;
 };
 
 }  // namespace hetccl

@@ -1,5 +1,4 @@
 // The Python module. engine/_native.pyi states its types.
-#include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -7,32 +6,25 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine.hpp"
+#include <system_error>
 
-namespace nb = nanobind;
+#include "binding.hpp"
+#include "engine.hpp"
+#include "pipe.hpp"
+#include "socket.hpp"
+#include "stripes.hpp"
+
 using namespace hetccl;
 
 namespace {
 
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using After = const std::vector<uint32_t>&;
 using RegionTuple = std::tuple<uint8_t, size_t, size_t>;
 using CellTuple = std::pair<uint32_t, uint32_t>;
 using TakeTuple = std::pair<RegionTuple, std::vector<std::variant<CellTuple, RegionTuple>>>;
 using LeaseTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uint64_t, uint64_t>;
+using StreamTuple = std::tuple<int, int, bool>;
 using EnvelopeTuple = std::tuple<uint32_t, uint32_t, uint32_t>;
-
-// The engine's threads drop references without the GIL, so none of them may be Python's own.
-template <class T>
-struct Handle {
-  std::shared_ptr<T> value;
-  T* operator->() const { return value.get(); }
-};
-
-template <class T = char>
-T* at(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
 
 Region region(const RegionTuple& tuple) {
   auto [space, offset, nbytes] = tuple;
@@ -157,6 +149,30 @@ void bind_failure(nb::module_& m) {
       });
 }
 
+std::unique_ptr<Stream> stream(const StreamTuple& tuple) {
+  auto [socket, memory, first] = tuple;
+  if (memory < 0) return std::make_unique<Socket>(socket);
+  return std::make_unique<Pipe>(socket, memory, first);
+}
+
+void bind_transports(nb::module_& m) {
+  nb::class_<Transport>(m, "Transport");
+  m.def("stripes", [](const std::vector<StreamTuple>& tuples) {
+    std::vector<std::unique_ptr<Stream>> streams;
+    for (const StreamTuple& tuple : tuples) streams.push_back(stream(tuple));
+    return Transport{std::make_unique<Stripes>(std::move(streams))};
+  });
+  m.attr("PIPE_BYTES") = Pipe::bytes();
+}
+
+void raise_os_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
 struct GroupHandle {
   Engine* engine;
   std::shared_ptr<Group> group;
@@ -225,6 +241,10 @@ void bind_engine(nb::module_& m) {
           Unlocked())
       .def("set_timeout",
            [](GroupHandle& self, double seconds) { self.timeout = duration(seconds); })
+      .def(
+          "direct",
+          [](GroupHandle& self, uint32_t rank) { return self.engine->direct(*self.group, rank); },
+          Unlocked())
       .def("close", [](GroupHandle& self) { self.engine->close(*self.group); }, Unlocked());
 
   // An engine is never freed: a forked child has a copy of it, without its thread.
@@ -235,7 +255,14 @@ void bind_engine(nb::module_& m) {
             return new Engine(node, arena_bytes, scratch_bytes);
           },
           nb::rv_policy::reference)
-      .def("attach", &Engine::attach, Unlocked())
+      .def(
+          "attach",
+          [](Engine& self, uint64_t node, StreamTuple control, Transport& transport) {
+            self.attach(node, stream(control), std::move(transport.carrier));
+          },
+          Unlocked())
+      .def("attached", &Engine::attached, Unlocked())
+      .def("sent", &Engine::sent, Unlocked())
       .def("connected", &Engine::connected, Unlocked())
       .def("stop", &Engine::stop, Unlocked())
       .def(
@@ -257,9 +284,11 @@ void bind_engine(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // A script may end without closing its groups.
+  nb::register_exception_translator(raise_os_error);
   bind_kernels(m);
   bind_program(m);
   bind_failure(m);
+  bind_transports(m);
   bind_engine(m);
   m.def("board_bytes", Board::bytes_for);
   m.def("flag_token", [](uintptr_t flag) { return flag_token(at<Flag>(flag)); });

@@ -13,6 +13,8 @@
 
 namespace hetccl {
 
+uint32_t Socket::interest() const { return EPOLLIN | EPOLLOUT | EPOLLRDHUP; }
+
 void Socket::notice(uint32_t events) {
   hung_up_ |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
   readable_ |= hung_up_ || (events & EPOLLIN);

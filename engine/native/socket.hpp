@@ -1,33 +1,26 @@
-// One non-blocking TCP connection, watched by an edge-triggered epoll.
+// One TCP connection.
 #pragma once
 
-#include <sys/uio.h>
-
-#include <array>
-#include <string>
-
+#include "stream.hpp"
 #include "system.hpp"
-#include "wire.hpp"
 
 namespace hetccl {
 
-class Socket {
+class Socket final : public Stream {
  public:
   explicit Socket(int fd) : fd_(fd) {}
-  int fd() const { return fd_; }
-  void notice(uint32_t epoll_events);
+  int fd() const override { return fd_; }
+  uint32_t interest() const override;
+  void notice(uint32_t epoll_events) override;
 
-  // Both return the bytes moved: 0 if the socket is not ready, or has ended.
-  size_t read(char* dst, size_t nbytes);
-  size_t write(std::array<iovec, 2> parts);
+  size_t read(char* dst, size_t nbytes) override;
+  size_t write(std::array<iovec, 2> parts) override;
 
-  bool writable() const { return writable_; }
-  bool ended() const { return ended_; }  // Everything that will ever arrive has been read.
-  size_t undelivered() const;            // Bytes that the peer's kernel has not acknowledged.
-
-  // Whether the peer's kernel has been asked something, and has not answered for this long.
-  // TCP_USER_TIMEOUT cannot tell that from a paused peer whose buffer is full.
-  bool silent_for(std::chrono::milliseconds time) const;
+  bool writable() const override { return writable_; }
+  bool ended() const override { return ended_; }
+  size_t undelivered() const override;
+  // TCP_USER_TIMEOUT cannot tell silence from a paused peer whose buffer is full.
+  bool silent_for(std::chrono::milliseconds time) const override;
 
  private:
   Descriptor fd_;

@@ -6,6 +6,10 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string_view>
 
 namespace hetccl {
 
@@ -35,6 +39,8 @@ enum class FrameType : uint32_t {
   inquiry,  // A deadline passed during a vote: whoever knows who is missing should say so.
   failure,
   goodbye,
+  // Between RDMA carriers.
+  renew,  // The sender has new queue pairs.
 };
 
 struct Frame {
@@ -51,5 +57,20 @@ constexpr size_t kEagerBytes = 64 << 10;
 constexpr size_t kEagerCredit = 256 << 10;  // Eager bytes that a link may leave unconsumed.
 constexpr size_t kPieceBytes = 256 << 10;
 constexpr size_t kMostOffers = 1 << 16;  // That a link keeps before their receives are posted.
+
+constexpr std::string_view kMalformed = "it sent a malformed frame";
+
+template <class T>
+std::span<const char> bytes_of(const T* value) {
+  return {reinterpret_cast<const char*>(value), value ? sizeof(T) : 0};
+}
+
+template <class T>
+std::optional<T> parse(std::string_view payload) {
+  if (payload.size() != sizeof(T)) return std::nullopt;
+  std::optional<T> value(std::in_place);
+  std::memcpy(static_cast<void*>(&*value), payload.data(), sizeof(T));
+  return value;
+}
 
 }  // namespace hetccl

@@ -157,7 +157,6 @@ def test_another_protocol_is_refused_by_name():
         ("HETCCL_EMULATE", "maybe", "one of 0, 1"),
         ("HETCCL_EMULATE", "1", "needs HETCCL_VENDOR"),
         ("HETCCL_TRANSPORT", "udp", "one of auto, tcp, rdma"),
-        ("HETCCL_TRANSPORT", "rdma", "auto or tcp"),
         ("HETCCL_DEBUG", "loud", "info, debug"),
         ("HETCCL_NIC_GBPS", "nan", "a number above 0"),
     ],

@@ -24,14 +24,13 @@ class Peer:
             id=GROUP, epoch=EPOCH, rank=0, nodes=[node, 1], island=[0], parent=1, is_root=True,
             children=[], board_fd=-1, slot_bytes=0, timeout=30,
         )  # fmt: skip
-        self.control, self.rails = self._attach(True), [self._attach(False), self._attach(False)]
-
-    def _attach(self, control):
-        ours, theirs = socket.socketpair()
-        theirs.setblocking(False)
-        ours.settimeout(30)
-        self.engine.attach(1, theirs.detach(), control)
-        return ours
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        for sock, other in zip(ours, theirs, strict=True):
+            sock.settimeout(30)
+            other.setblocking(False)
+        self.control, *self.rails = ours
+        control, *rails = ((sock.detach(), -1, False) for sock in theirs)
+        self.engine.attach(1, control, _native.stripes(rails))
 
     def start(self, nbytes, sends=False):
         self.memory = np.zeros(nbytes + GUARD, "uint8")

@@ -31,7 +31,7 @@ class Gate:
 class Rank:
     def __init__(self, vendor, index=0, size=1, inboxes=(), barrier=None):
         self.vendor, self.index, self.size = VENDORS[vendor], index, size
-        self.runtime, self.library, self.elementwise, self.discard = self.vendor.load(True)
+        self.runtime, self.library, self.elementwise, self.discard, _ = self.vendor.load(True)
         self.runtime.use_device(0)
         self.emulator = Emulator(vendor)
         self.stream = self.runtime.create_stream()

@@ -11,7 +11,7 @@ target_link_libraries(emulation_core PRIVATE emulation_options)
 
 function(add_emulation vendor)
   set(target hetccl_emulated_${vendor})
-  add_library(${target} MODULE ${ARGN} $<TARGET_OBJECTS:emulation_core>)
+  add_library(${target} SHARED ${ARGN} $<TARGET_OBJECTS:emulation_core>)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
   target_link_libraries(${target} PRIVATE emulation_options)
   # A library calls its own functions even when another that has the same names is loaded.
@@ -23,3 +23,12 @@ add_emulation(nvidia native/cuda_abi.cpp native/nccl_abi.cpp)
 add_emulation(amd native/cuda_abi.cpp native/nccl_abi.cpp)
 add_emulation(ascend native/acl_abi.cpp native/hccl_abi.cpp)
 target_compile_definitions(hetccl_emulated_amd PRIVATE HETCCL_HIP)
+
+# An empty library with NCCL's soname leads CuPy to the emulation. Were the soname the emulation's
+# own, a CUDA build of torch that was imported after it would take it for NCCL.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(hetccl_emulated_as_nccl MODULE ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+target_link_libraries(hetccl_emulated_as_nccl PRIVATE hetccl_emulated_nvidia)
+target_link_options(hetccl_emulated_as_nccl PRIVATE LINKER:-soname,libnccl.so.2 LINKER:--no-as-needed)
+set_target_properties(hetccl_emulated_as_nccl PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS hetccl_emulated_as_nccl LIBRARY DESTINATION hetccl/vendors/emulation)

@@ -40,6 +40,7 @@ _PROTOTYPES = {
     "emuSetCapturing": Prototype((c_void_p, c_int)),
     "emuUpload": Prototype((c_void_p, c_char_p, c_size_t)),
     "emuDownload": Prototype((c_void_p, c_void_p, c_size_t)),
+    "emuFindPages": Prototype((POINTER(c_void_p), c_void_p, c_size_t)),
     "emuFree": Prototype((c_void_p,)),
 }
 

@@ -97,3 +97,7 @@ class Emulator:
     def free(self, address: int) -> None:
         """Free device memory, after waiting for every stream."""
         self._api("emuFree", address)
+
+    def find_pages(self, address: int, nbytes: int) -> int:
+        """Where a NIC's driver finds device memory, as it would through a peer memory module."""
+        return self._api.fetch("emuFindPages", ctypes.c_void_p, address, nbytes)

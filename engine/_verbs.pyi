@@ -1,0 +1,64 @@
+# Built only where libibverbs' headers are. Calls raise `OSError`.
+from collections.abc import Sequence
+from enum import Enum
+
+from hetccl.engine._native import Transport
+
+MOST_RAILS: int
+MOST_WRITES: int
+
+class Reach(Enum):
+    nobody = ...
+    windows = ...
+    key = ...
+
+class Port:
+    lid: int
+    mtu: int
+    needs_gid: bool
+    has_windows: bool
+    def __init__(self, device: str, number: int, /) -> None: ...
+    def expose(
+        self,
+        address: int,
+        nbytes: int,
+        mapped: int,
+        dma_buf: int,
+        reach: Reach,
+        on_device: bool,
+        relaxed: bool,
+        /,
+    ) -> None: ...
+
+class Path:
+    def __init__(
+        self,
+        *,
+        mtu: int,
+        lid: int,
+        pkey_index: int,
+        gid: Sequence[int],
+        gid_index: int,
+        by_gid: bool,
+        adaptive: bool,
+        service_level: int,
+        traffic_class: int,
+        timeout: int,
+        retries: int,
+    ) -> None: ...
+
+class Probe:
+    name: tuple[int, int]
+    def __init__(self, port: Port, /) -> None: ...
+    def connect(self, path: Path, peer: Sequence[int], /) -> None: ...
+    def admit(self, address: int, nbytes: int, /) -> int: ...
+    def write(
+        self, address: int, nbytes: int, to: int, key: int, times: int, seconds: float, /
+    ) -> None: ...
+
+class Bounce:
+    def __init__(self, inbound: tuple[int, int], outbound: tuple[int, int], /) -> None: ...
+
+def writer(
+    routes: Sequence[tuple[Port, Path, Path]], bounce: Bounce, eager_bytes: int, /
+) -> Transport: ...

@@ -1,0 +1,34 @@
+// Bytes in order between two processes. Nothing here blocks.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+
+namespace hetccl {
+
+// Has a descriptor that the engine's edge-triggered epoll watches.
+class Watched {
+ public:
+  virtual ~Watched() = default;
+  virtual int fd() const = 0;
+  virtual uint32_t interest() const = 0;
+  virtual void notice(uint32_t epoll_events) = 0;
+};
+
+class Stream : public Watched {
+ public:
+  // Both return the bytes moved: 0 if the stream is not ready, or has ended.
+  virtual size_t read(char* dst, size_t nbytes) = 0;
+  virtual size_t write(std::array<iovec, 2> parts) = 0;
+
+  virtual bool writable() const = 0;
+  virtual bool ended() const = 0;  // Everything that will ever arrive has been read.
+  virtual size_t undelivered() const { return 0; }  // Bytes that this process's exit could lose.
+  // Whether the peer's kernel has been asked something, and has not answered for this long.
+  virtual bool silent_for(std::chrono::milliseconds) const { return false; }
+};
+
+}  // namespace hetccl

@@ -1,0 +1,117 @@
+#include "inbound.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace hetccl::verbs {
+namespace {
+
+constexpr long kBlocksALink = 4;  // So that a peer which has paused leaves some for the others.
+
+}  // namespace
+
+void Inbound::expect(const Cargo& cargo) {
+  missing_[cargo.key] = cargo.nbytes;
+  waiting_.push_back({cargo, 0});
+}
+
+bool Inbound::grant(uint64_t generation) {
+  bool moved = false;
+  for (uint32_t index = 0; index < kSlots && !waiting_.empty(); ++index) {
+    if (slots_[index]) continue;
+    if (!occupy(index, generation)) break;
+    advance(index);
+    moved = true;
+  }
+  return moved;
+}
+
+bool Inbound::occupy(uint32_t index, uint64_t generation) {
+  Span& rest = waiting_.front();
+  Blocks::Block block;
+  if (!is_registered(rails_, rest.data, rest.nbytes)) {
+    const long held = std::ranges::count_if(slots_, [](auto& slot) { return slot && slot->block; });
+    if (held >= kBlocksALink || !(block = blocks_.take())) return false;
+  }
+  const uint32_t nbytes = std::min(rest.nbytes, block ? kLandingBytes : kSpanBytes);
+  Slot& slot = slots_[index].emplace(Slot{{{rest.key, rest.data, nbytes}, rest.offset}});
+  slot.block = std::move(block);
+  slot.grant = {generation, rest.offset, reinterpret_cast<uintptr_t>(slot.place()), nbytes, index};
+  slot.pieces = (1u << (nbytes + kPieceBytes - 1) / kPieceBytes) - 1;
+  rest = {{rest.key, rest.data + nbytes, rest.nbytes - nbytes}, rest.offset + nbytes};
+  if (!rest.nbytes) waiting_.pop_front();
+
+  for (size_t at = 0; at < rails_.size(); ++at) {
+    const Memory& memory = *rails_[at].route.port->find(slot.place(), nbytes);
+    const bool windowed = memory.reach == Reach::windows;
+    slot.requests += windowed;
+    slot.grant.keys[at] =
+        windowed ? rails_[at].pairs->in.open(index, index, memory, slot.place(), nbytes)
+                 : memory.region->rkey;
+  }
+  return true;
+}
+
+void Inbound::on_arrival(uint32_t immediate) {
+  const uint32_t index = immediate / kPiecesASpan, piece = 1u << immediate % kPiecesASpan;
+  if (index >= kSlots || !slots_[index] || !slots_[index]->granted ||
+      !(slots_[index]->pieces & piece)) {
+    return owner_->cut(kMalformed);
+  }
+  if (!(slots_[index]->pieces &= ~piece)) settle(index);
+}
+
+// A completion is written to the host, and may overtake data that is on its way to a device. A read
+// of that device through the same NIC cannot, and needs no call of the device's runtime.
+void Inbound::settle(uint32_t index) {
+  Slot& slot = *slots_[index];
+  for (Rail& rail : rails_) {
+    const Memory& memory = *rail.route.port->find(slot.place(), slot.span.nbytes);
+    if (memory.reach == Reach::windows) rail.pairs->in.shut(index, index);
+    if (memory.on_device) {
+      const Remote last{slot.grant.address + slot.span.nbytes - 1, memory.region->rkey};
+      rail.pairs->flush->read(index, rail.route.port->sink(), last);
+    }
+    slot.requests += (memory.reach == Reach::windows) + memory.on_device;
+  }
+  advance(index);
+}
+
+void Inbound::on_completion(uint32_t index) {
+  --slots_.at(index).value().requests;
+  advance(index);
+}
+
+void Inbound::advance(uint32_t index) {
+  Slot& slot = *slots_[index];
+  if (slot.requests) return;
+  const Span span = slot.span;
+  if (!std::exchange(slot.granted, true)) {
+    return owner_->post({FrameType::grant, 0, span.key}, bytes_of(&slot.grant));
+  }
+  if (slot.block) std::memcpy(span.data, slot.block.get(), span.nbytes);
+  slots_[index].reset();
+  if (missing_.at(span.key) -= span.nbytes) return;
+  missing_.erase(span.key);
+  owner_->arrived(span.key);
+}
+
+bool Inbound::exposes(uint64_t group) const {
+  return std::ranges::any_of(slots_,
+                             [&](auto& slot) { return slot && slot->span.key.group == group; });
+}
+
+void Inbound::restart() {
+  for (auto& slot : slots_) {
+    if (slot) waiting_.push_front(slot->span);
+    slot.reset();
+  }
+}
+
+void Inbound::forget(uint64_t group) {
+  std::erase_if(missing_, [&](const auto& entry) { return entry.first.group == group; });
+  std::erase_if(waiting_, [&](const Span& span) { return span.key.group == group; });
+}
+
+}  // namespace hetccl::verbs

@@ -1,0 +1,56 @@
+// The receiving half of an RDMA link: grants spans of messages, and sees them land.
+//
+// A slot opens a window on each rail, is granted, and counts its pieces as their completions come,
+// in any order. It then shuts its windows and, in device memory, flushes. Only then is it read.
+#pragma once
+
+#include <map>
+
+#include "carrier.hpp"
+#include "rail.hpp"
+
+namespace hetccl::verbs {
+
+class Inbound {
+ public:
+  Inbound(Rails& rails, Blocks& blocks) : rails_(rails), blocks_(blocks) {}
+  void start(Carrier::Owner& owner) { owner_ = &owner; }
+
+  void expect(const Cargo& cargo);
+  bool grant(uint64_t generation);  // False if there was nothing to grant, or no room.
+  void on_arrival(uint32_t immediate);
+  void on_completion(uint32_t slot);
+
+  bool exposes(uint64_t group) const;  // Whether a peer may be writing for it.
+  void restart();                      // The queue pairs are gone, and their grants with them.
+  void forget(uint64_t group);         // Only once it is not exposed.
+  bool idle() const { return missing_.empty(); }
+
+ private:
+  struct Span : Cargo {
+    size_t offset;
+  };
+  struct Slot {
+    Span span;
+    Blocks::Block block;  // Where it lands, unless its own memory is registered.
+    Grant grant;
+    uint32_t pieces;  // A bit for each that is missing.
+    uint32_t requests = 0;
+    bool granted = false;
+
+    char* place() const { return block ? block.get() : span.data; }
+  };
+
+  bool occupy(uint32_t index, uint64_t generation);
+  void settle(uint32_t index);
+  void advance(uint32_t index);
+
+  Rails& rails_;
+  Blocks& blocks_;
+  Carrier::Owner* owner_ = nullptr;
+  std::map<Key, size_t> missing_;  // Bytes.
+  std::deque<Span> waiting_;
+  std::array<std::optional<Slot>, kSlots> slots_;
+};
+
+}  // namespace hetccl::verbs

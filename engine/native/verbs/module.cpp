@@ -1,0 +1,102 @@
+// The Python module. engine/_verbs.pyi states its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.hpp"
+#include "probe.hpp"
+#include "writer.hpp"
+
+using namespace hetccl;
+using namespace hetccl::verbs;
+
+namespace {
+
+using Pair = std::pair<uint32_t, uint32_t>;
+using Stretch = std::pair<uintptr_t, size_t>;
+using RouteTuple = std::tuple<Handle<Port>, Path, Path>;
+
+void bind_port(nb::module_& m) {
+  nb::enum_<Reach>(m, "Reach")
+      .value("nobody", Reach::nobody)
+      .value("windows", Reach::windows)
+      .value("key", Reach::key);
+  using Self = Handle<Port>;
+  nb::class_<Self>(m, "Port")
+      .def("__init__",
+           [](Self* self, const std::string& device, uint8_t number) {
+             new (self) Self{std::make_shared<Port>(device, number)};
+           })
+      .def(
+          "expose",
+          [](Self& self, uintptr_t address, size_t nbytes, uintptr_t mapped, int dma_buf,
+             Reach reach, bool on_device, bool relaxed) {
+            self->expose({address, nbytes, mapped, dma_buf, reach, on_device, relaxed});
+          },
+          Unlocked())
+      .def_prop_ro("lid", [](Self& self) { return self->attributes().lid; })
+      .def_prop_ro("mtu", [](Self& self) { return 128 << self->attributes().active_mtu; })
+      .def_prop_ro(
+          "needs_gid",
+          [](Self& self) { return (self->attributes().flags & IBV_QPF_GRH_REQUIRED) != 0; })
+      .def_prop_ro("has_windows", [](Self& self) { return self->has_windows(); });
+  nb::class_<Path>(m, "Path").def(
+      nb::init<uint32_t, uint16_t, uint16_t, std::array<uint8_t, 16>, uint8_t, bool, bool, uint8_t,
+               uint8_t, uint8_t, uint8_t>(),
+      "mtu"_a, "lid"_a, "pkey_index"_a, "gid"_a, "gid_index"_a, "by_gid"_a, "adaptive"_a,
+      "service_level"_a, "traffic_class"_a, "timeout"_a, "retries"_a);
+}
+
+void bind_probe(nb::module_& m) {
+  nb::class_<Probe>(m, "Probe")
+      .def("__init__", [](Probe* self, Handle<Port>& port) { new (self) Probe(port.value); })
+      .def_prop_ro("name",
+                   [](Probe& self) { return Pair{self.name().number, self.name().first_packet}; })
+      .def(
+          "connect",
+          [](Probe& self, Path path, Pair peer) { self.connect(path, {peer.first, peer.second}); },
+          Unlocked())
+      .def(
+          "admit",
+          [](Probe& self, uintptr_t address, size_t nbytes) {
+            return self.admit(at(address), nbytes);
+          },
+          Unlocked())
+      .def(
+          "write",
+          [](Probe& self, uintptr_t address, uint32_t nbytes, uint64_t to, uint32_t key,
+             uint32_t times,
+             double seconds) { self.write(at(address), nbytes, {to, key}, times, seconds); },
+          Unlocked());
+}
+
+void bind_writer(nb::module_& m) {
+  using Self = Handle<Bounce>;
+  nb::class_<Self>(m, "Bounce").def("__init__", [](Self* self, Stretch in, Stretch out) {
+    new (self) Self{std::shared_ptr<Bounce>(new Bounce{{at(in.first), in.second, kLandingBytes},
+                                                       {at(out.first), out.second, kPieceBytes}})};
+  });
+  m.def(
+      "writer",
+      [](const std::vector<RouteTuple>& tuples, Self& bounce, size_t eager_bytes) {
+        std::vector<Route> routes;
+        for (const auto& [port, there, here] : tuples) routes.push_back({port.value, there, here});
+        return Transport{std::make_unique<Writer>(routes, bounce.value, eager_bytes)};
+      },
+      Unlocked());
+}
+
+}  // namespace
+
+NB_MODULE(_verbs, m) {
+  nb::set_leak_warnings(false);
+  nb::module_::import_("hetccl.engine._native");  // It binds `Transport`, and raises `OSError`.
+  bind_port(m);
+  bind_probe(m);
+  bind_writer(m);
+  m.attr("MOST_RAILS") = kMostRails;
+  m.attr("MOST_WRITES") = Probe::kMostWrites;
+}

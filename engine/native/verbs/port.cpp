@@ -1,0 +1,65 @@
+#include "port.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <span>
+
+namespace hetccl::verbs {
+namespace {
+
+Owned<ibv_context> open(const std::string& name) {
+  int count = 0;
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv().get_device_list(&count),
+                                                                  ibv().free_device_list);
+  check(list ? 0 : -1, "ibv_get_device_list");
+  const std::span devices(list.get(), count);
+  const auto found = std::ranges::find(devices, name, ibv().get_device_name);
+  check(found == devices.end() ? ENODEV : 0, "ibv_get_device_list");
+  return own(ibv().open_device(*found), ibv().close_device, "ibv_open_device");
+}
+
+}  // namespace
+
+Port::Port(const std::string& device, uint8_t number)
+    : context_(open(device)),
+      domain_(own(ibv().alloc_pd(context()), ibv().dealloc_pd, "ibv_alloc_pd")),
+      number_(number),
+      // A forked child loses every page that is registered, so this one is not the heap's.
+      sink_(1) {
+  ibv_device_attr limits{};
+  check(ibv().query_device(context(), &limits), "ibv_query_device");
+  check(ibv().query_port(context(), number, &attributes_), "ibv_query_port");
+  // Some drivers claim windows that their provider cannot make.
+  const bool claimed = limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  has_windows_ =
+      claimed && Owned<ibv_mw>(ibv_alloc_mw(domain(), IBV_MW_TYPE_2), ibv_dealloc_mw) != nullptr;
+  const auto address = reinterpret_cast<uintptr_t>(sink());
+  expose({address, 1, address, -1, Reach::nobody});
+}
+
+void Port::expose(const Exposure& exposure) {
+  const auto [address, nbytes, mapped, dma_buf, reach, on_device, relaxed] = exposure;
+  int access = IBV_ACCESS_LOCAL_WRITE;
+  if (reach == Reach::windows) access |= IBV_ACCESS_MW_BIND;
+  if (reach == Reach::key) access |= IBV_ACCESS_REMOTE_WRITE;
+  if (on_device) access |= IBV_ACCESS_REMOTE_READ;  // Only this process's flush may use it.
+  if (relaxed) access |= IBV_ACCESS_RELAXED_ORDERING;
+  const char* call = dma_buf < 0 ? "ibv_reg_mr" : "ibv_reg_dmabuf_mr";
+  check(dma_buf < 0 || ibv().reg_dmabuf_mr ? 0 : ENOSYS, call);
+  ibv_mr* region = dma_buf < 0 ? ibv().reg_mr_iova2(domain(), reinterpret_cast<void*>(mapped),
+                                                    nbytes, address, access)
+                               : ibv().reg_dmabuf_mr(domain(), 0, nbytes, address, dma_buf, access);
+  memories_.push_back({exposure, own(region, ibv().dereg_mr, call)});
+}
+
+const Memory* Port::find(const void* data, size_t nbytes) const {
+  const auto found = std::ranges::find_if(memories_, [&](const Memory& memory) {
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(data) - memory.address;
+    return offset < memory.nbytes && nbytes <= memory.nbytes - offset;
+  });
+  return found == memories_.end() ? nullptr : &*found;
+}
+
+bool Port::has_device_memory() const { return std::ranges::any_of(memories_, &Memory::on_device); }
+
+}  // namespace hetccl::verbs

@@ -1,0 +1,57 @@
+// One port of an RDMA NIC, and the memory that is registered with it.
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "library.hpp"
+#include "system.hpp"
+
+namespace hetccl::verbs {
+
+// Who may write into registered memory from afar.
+enum class Reach {
+  nobody,
+  windows,  // One peer, in the stretch that a memory window is bound to, for as long as it is.
+  key,      // Any connected peer that has been told the key, anywhere in it.
+};
+
+struct Exposure {
+  uintptr_t address;  // As work requests name it.
+  size_t nbytes;
+  uintptr_t mapped;  // Where the kernel finds its pages, unless there is a dma-buf.
+  int dma_buf;
+  Reach reach;
+  bool on_device, relaxed;
+};
+
+struct Memory : Exposure {
+  Owned<ibv_mr> region;
+};
+
+class Port {
+ public:
+  Port(const std::string& device, uint8_t number);
+
+  void expose(const Exposure& exposure);  // Only before any link uses the port.
+  const Memory* find(const void* data, size_t nbytes) const;
+
+  ibv_context* context() const { return context_.get(); }
+  ibv_pd* domain() const { return domain_.get(); }
+  uint8_t number() const { return number_; }
+  const ibv_port_attr& attributes() const { return attributes_; }
+  bool has_windows() const { return has_windows_; }
+  bool has_device_memory() const;
+  char* sink() { return sink_.data(); }  // Registered, for reads whose result does not matter.
+
+ private:
+  Owned<ibv_context> context_;
+  Owned<ibv_pd> domain_;
+  uint8_t number_;
+  Mapping sink_;
+  ibv_port_attr attributes_{};
+  bool has_windows_;
+  std::deque<Memory> memories_;
+};
+
+}  // namespace hetccl::verbs

@@ -1,0 +1,74 @@
+// One link's share of one port, and what its two ends tell each other on the control stream.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "blocks.hpp"
+#include "queues.hpp"
+#include "wire.hpp"
+
+namespace hetccl::verbs {
+
+constexpr size_t kMostRails = 16;
+// A receiver grants a message in spans, each of which holds a slot until it has arrived. These are
+// the credits: a rail always awaits as many writes as all the slots have pieces.
+constexpr uint32_t kSlots = 16, kPiecesASpan = 16;
+constexpr size_t kSpanBytes = kPiecesASpan * kPieceBytes;
+constexpr size_t kLandingBytes = 1 << 20;  // Of a span that lands in a shared block.
+constexpr uint32_t kFlights = 16;          // Pieces that a rail has under way.
+
+struct Grant {
+  uint64_t generation, offset, address;
+  uint32_t nbytes, slot;
+  std::array<uint32_t, kMostRails> keys;
+};
+
+struct Renewal {
+  uint64_t generation;
+  std::array<QueuePair::Name, kMostRails> out, in;
+};
+
+// A request's id is one of these, or the slot that it works for.
+constexpr uint64_t kFlightId = kSlots, kArrivalId = kSlots + 1;
+
+struct Route {
+  std::shared_ptr<Port> port;
+  Path there, here;  // To the peer's port, and to this one.
+};
+
+struct Rail {
+  // Each way has its own, so that opening a window does not queue behind this end's writes.
+  struct Pairs {
+    explicit Pairs(const Rail& rail)
+        : out(*rail.route.port, rail.completions, kFlights, 0, 0),
+          in(*rail.route.port, rail.completions, kSlots, kSlots * kPiecesASpan,
+             IBV_ACCESS_REMOTE_WRITE) {
+      if (!rail.route.port->has_device_memory()) return;
+      flush.emplace(*rail.route.port, rail.completions, kSlots, 0, IBV_ACCESS_REMOTE_READ);
+    }
+    QueuePair out, in;
+    std::optional<QueuePair> flush;  // Connected to itself.
+  };
+
+  explicit Rail(Route way)
+      : route(std::move(way)),
+        completions(*route.port, 2 * kSlots * kPiecesASpan),
+        pairs(std::make_unique<Pairs>(*this)) {}
+
+  Route route;
+  Completions completions;
+  std::unique_ptr<Pairs> pairs;
+  uint64_t sent = 0;
+};
+
+using Rails = std::deque<Rail>;
+
+inline bool is_registered(const Rails& rails, const char* data, size_t nbytes) {
+  for (const Rail& rail : rails) {
+    if (!rail.route.port->find(data, nbytes)) return false;
+  }
+  return true;
+}
+
+}  // namespace hetccl::verbs

@@ -1,0 +1,54 @@
+// Carries messages by RDMA WRITE with immediate, over reliable connections.
+//
+// A write cannot be taken back, and the memory of a group that has failed is used again at once.
+// So if a NIC may still touch it, both ends replace their queue pairs, which is a new *generation*,
+// and what other groups had under way is granted again.
+#pragma once
+
+#include "inbound.hpp"
+#include "outbound.hpp"
+
+namespace hetccl::verbs {
+
+struct Bounce {
+  Blocks in, out;
+};
+
+class Writer final : public Carrier {
+ public:
+  Writer(const std::vector<Route>& routes, std::shared_ptr<Bounce> bounce, size_t eager_bytes);
+  ~Writer() override;
+  void start(Owner& owner) override;
+
+  void expect(const Cargo& cargo) override { in_.expect(cargo); }
+  void hear(const Frame& frame, const std::string& payload) override;
+  bool release(const Key& key) override { return out_.release(key); }
+  void cancel(uint64_t group) override;
+  bool pump() override;
+
+  std::vector<Watched*> watched() override;
+  std::vector<uint64_t> sent() const override;
+  size_t eager_bytes() const override { return eager_bytes_; }
+  bool direct() const override;
+  bool restless() const override { return !in_.idle() || !out_.idle(); }
+
+ private:
+  template <class Body>
+  void guard(Body body);
+  void renew(uint64_t generation);
+  void announce();
+  void connect(const Renewal& theirs);
+  void on_completion(size_t rail, const ibv_wc& completion);
+  void stop();
+
+  std::shared_ptr<Bounce> bounce_;
+  size_t eager_bytes_;
+  Rails rails_;
+  Inbound in_;
+  Outbound out_;
+  Owner* owner_ = nullptr;
+  uint64_t generation_ = 0;
+  bool connected_ = false, stopped_ = false;
+};
+
+}  // namespace hetccl::verbs

@@ -1,0 +1,86 @@
+"""A group's links to its other ranks, which open on first use."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, wait
+from typing import NamedTuple
+
+from hetccl.border.switchboard import Switchboard, explain_failure
+from hetccl.engine import _native
+from hetccl.membership import Card
+
+_SECOND_DIAL_SECONDS = 2.0
+_SLICE = 0.05
+
+
+class Description(NamedTuple):
+    transport: str
+    reason: str
+    memory: str
+    sent: dict[str, int]
+
+
+class Peers:
+    def __init__(
+        self,
+        group: _native.Group,
+        switchboard: Switchboard,
+        cards: Sequence[Card],
+        linked: set[int],
+        timeout: float,
+    ) -> None:
+        self._group, self._switchboard, self._cards = group, switchboard, cards
+        self._linked, self._timeout = linked, timeout
+        self._has_direct_port = any(port.direct for port in switchboard.contact.ports)
+        self._direct: dict[int, bool] = {}
+        self.stagings: dict[int, int] = {}
+        """By rank, where this device reads the others' staging, in a group that shares by IPC."""
+
+    def link(self, peer: int, goes_first: bool) -> None:
+        """The engine holds back what is for the peer until the link is up.
+
+        One end dials. If it does not, perhaps because it has died, the other end does.
+        """
+        if peer not in self._linked:
+            self._dial(peer, 2 * self._timeout, 0 if goes_first else _SECOND_DIAL_SECONDS)
+
+    def are_direct(self, peers: Collection[int]) -> bool:
+        """Whether all their links reach this rank's device memory.
+
+        A stream is told where to put its data at the call. So where the answer could be yes, this
+        waits for the links to choose, which needs nothing of the peers' callers.
+        """
+        ours = self._switchboard.contact
+        if not self._has_direct_port:
+            return False
+        if unknown := [peer for peer in peers if peer not in self._direct]:
+            hopeful = (peer for peer in unknown if ours.tries_rdma_with(self._cards[peer].contact))
+            dials = [self._dial(peer, self._timeout, 0) for peer in hopeful]
+            while wait(dials, _SLICE).not_done and not self._group.failure():
+                pass
+            self._direct |= {peer: self._group.direct(peer) for peer in unknown}
+        return all(self._direct[peer] for peer in peers)
+
+    def describe(self) -> dict[int, Description]:
+        """What the links that are open have chosen, by rank."""
+        routes = self._switchboard.routes
+        nodes = {rank: card.contact.node for rank, card in enumerate(self._cards)}
+        described = {}
+        for rank, node in ((rank, node) for rank, node in nodes.items() if node in routes):
+            route, sent = routes[node], Counter[str]()
+            names = [" to ".join(rail) for rail in route.rails] or ["pipe"]
+            for name, nbytes in zip(names, self._switchboard.engine.sent(node), strict=False):
+                sent[name] += nbytes
+            memory = "read from device to device, by IPC" if rank in self.stagings else route.memory
+            described[rank] = Description(route.transport, route.reason, memory, dict(sent))
+        return described
+
+    def _dial(self, peer: int, seconds: float, delay: float) -> Future[None]:
+        def report(dial: Future[None]) -> None:
+            if error := dial.exception():
+                self._group.lose(peer, explain_failure(error))
+
+        self._linked.add(peer)
+        dial = self._switchboard.dial(self._cards[peer].contact, seconds, delay)
+        dial.add_done_callback(report)
+        return dial

@@ -1,0 +1,240 @@
+"""Which RDMA ports are used and how, on made-up hosts. tests/rdma has the real verbs."""
+
+import asyncio
+import errno
+import os
+import sys
+from ipaddress import ip_address
+from types import SimpleNamespace
+
+import pytest
+from sysfs import LINK_LOCAL, ROCE_GIDS, Sysfs
+
+from hetccl.border import hcas, pci, probes
+from hetccl.border.communicators import choose_border
+from hetccl.border.fabric import Fabric
+from hetccl.border.ports import DeviceMemory, Unusable
+from hetccl.border.rdma import Rdma
+from hetccl.engine.errors import UsageError, VendorError
+
+GPU = "0000:04:00.0"
+INFINIBAND = {"layer": "InfiniBand", "gids": [(LINK_LOCAL, "IB/RoCE v1")]}
+
+
+class FakePort:
+    lid, mtu, needs_gid, has_windows = 7, 4096, False, True
+    refuses = ()
+
+    def __init__(self, device, number):
+        self.exposed = []
+
+    def expose(self, address, nbytes, pages, dma_buf, reach, on_device, relaxed):
+        if on_device and ("dma-buf" if dma_buf >= 0 else "peer memory") in self.refuses:
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        assert relaxed != on_device
+        self.exposed.append((address, pages, dma_buf >= 0, reach))
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    monkeypatch.setattr(pci, "SYSFS", tmp_path)
+    reach = {name: name for name in ("nobody", "windows", "key")}
+    fake = SimpleNamespace(Port=FakePort, Path=dict, Reach=reach, Bounce=lambda *_: None)
+    monkeypatch.setitem(sys.modules, "hetccl.engine._verbs", fake)
+    return Sysfs(tmp_path)
+
+
+@pytest.fixture
+def server(host):
+    host.device("00/01/02/03/04")
+    host.port("mlx5_0", host.device("00/01/02/05/06"))
+    host.port("mlx5_1", host.device("00/01/02/07/08/09/0a"))
+    host.port("mlx5_2", host.device("40/41/42"))
+    host.port("mlx5_10", host.device("80/81/82", numa=1))
+    host.port("virtual")
+    return host
+
+
+def opened(bus_id="", transport="auto", **variables):
+    rdma = Rdma(transport, variables)
+    rdma.open(bus_id)
+    return rdma
+
+
+def test_distances_have_nccls_names(server):
+    rdma = opened(GPU.upper())
+    assert {hca.device: rdma.distance(hca).name for hca in rdma.found} == {
+        "mlx5_0": "PIX",
+        "mlx5_1": "PXB",
+        "mlx5_2": "PHB",
+        "mlx5_10": "SYS",
+        "virtual": "SYS",
+    }
+
+
+@pytest.mark.parametrize(
+    ("bus_id", "variables", "devices"),
+    [
+        (GPU, {}, "mlx5_0"),
+        (GPU, {"NCCL_IB_HCA": "^mlx5_0"}, "mlx5_1"),
+        (GPU, {"HETCCL_IB_HCA": "mlx5_1", "NCCL_IB_HCA": "mlx5_0"}, "mlx5_1 mlx5_10"),
+        (GPU, {"HETCCL_IB_HCA": "=mlx5_1:1,mlx5_2:2"}, "mlx5_1"),
+        (GPU, {"NCCL_IB_DISABLE": "1"}, ""),
+        ("", {"NCCL_IB_HCA": "mlx5"}, "mlx5_0 mlx5_1 mlx5_10 mlx5_2"),
+    ],
+)
+def test_a_rank_takes_its_nearest_ports_unless_told(server, bus_id, variables, devices):
+    rdma = opened(bus_id, **variables)
+    assert [port.hca.device for port in rdma.ports.values()] == devices.split()
+    assert not rdma.problems
+
+
+def test_a_port_gets_one_border_rank_however_fast(server):
+    cards = [port.card for port in opened(NCCL_IB_HCA="=mlx5_0,mlx5_1,mlx5_2").ports.values()]
+    border = choose_border(dict.fromkeys(range(6), "a"), {r: [cards[r // 2]] for r in range(6)})
+    assert border == ((0, 2, 4), 3 * 400e9 / 8)
+
+
+GLOBAL = [("2001:0db8:0000:0000:0000:0000:0000:0001", "RoCE v2")]
+SECOND = [("0000:0000:0000:0000:0000:ffff:c0a8:0001", "RoCE v2")]
+
+
+@pytest.mark.parametrize(
+    ("gids", "variables", "slot", "address"),
+    [
+        (ROCE_GIDS + GLOBAL, {}, 3, "10.77.0.1"),
+        (ROCE_GIDS[:2], {"NCCL_IB_GID_INDEX": "-1"}, 1, LINK_LOCAL),
+        (ROCE_GIDS + GLOBAL, {"NCCL_IB_ADDR_FAMILY": "AF_INET6"}, 4, "2001:db8::1"),
+        (ROCE_GIDS + SECOND, {"NCCL_IB_ADDR_RANGE": "192.168.0.0/16"}, 4, "192.168.0.1"),
+        (ROCE_GIDS, {"NCCL_IB_GID_INDEX": "2"}, 2, "10.77.0.1"),
+    ],
+)
+def test_the_gid_is_a_routable_one_of_roce_v2(host, gids, variables, slot, address):
+    host.port("mlx5_0", gids=gids)
+    gid = hcas.discover()[0].choose_gid(Fabric.parse(variables))
+    assert (gid.slot, gid.address) == (slot, ip_address(address))
+
+
+def test_a_path_honours_nccls_settings(host):
+    host.port("ib", **INFINIBAND)
+    host.port("roce")
+    tuned = {"NCCL_IB_TC": "106", "NCCL_IB_SL": "3", "NCCL_IB_TIMEOUT": "22", "NCCL_IB_PKEY": "0x2"}
+    ib, roce = opened(**tuned, NCCL_IB_RETRY_CNT="5", NCCL_IB_GID_INDEX="3").ports.values()
+    path = ib.path_to(ib.card._replace(mtu=1024, lid=9))
+    assert path.pop("gid") == list(ip_address(LINK_LOCAL).packed)
+    assert path == {
+        "mtu": 1024, "lid": 9, "pkey_index": 2, "gid_index": 0, "by_gid": False, "adaptive": True,
+        "service_level": 3, "traffic_class": 106, "timeout": 22, "retries": 5,
+    }  # fmt: skip
+    assert ib.path_to(ib.card._replace(gid="fec0" + ib.card.gid[4:]))["by_gid"]
+    path = roce.path_to(roce.card)
+    assert (path["by_gid"], path["adaptive"], path["gid_index"]) == (True, False, 3)
+
+
+@pytest.mark.parametrize(
+    ("port", "variables", "cause"),
+    [
+        ({"state": "1: DOWN"}, {}, "mlx5_0:1 is down.*cable"),
+        ({**INFINIBAND, "state": "2: INIT"}, {}, "is init.*subnet manager"),
+        ({"gids": ROCE_GIDS[:1]}, {}, "no such GID.*address"),
+        ({}, {"NCCL_IB_GID_INDEX": "4"}, "no such GID.*NCCL_IB_GID_INDEX"),
+        ({"layer": "Unspecified"}, {}, "neither InfiniBand nor RoCE"),
+        ({}, {"HETCCL_IB_HCA": "bnxt"}, "no RDMA port matches 'bnxt'.*mlx5_0:1"),
+        ({}, {"NCCL_IB_SL": "16"}, "NCCL_IB_SL is '16'.*0 to 15"),
+        ({}, {"HETCCL_GDR_LEVEL": "near"}, "HETCCL_GDR_LEVEL is 'NEAR'.*PXB"),
+    ],
+)
+def test_an_obstacle_gives_one_warning_or_an_error(host, caplog, port, variables, cause):
+    host.port("mlx5_0", **port)
+    opened(**variables).report()
+    (warning,) = caplog.messages
+    with pytest.raises(UsageError, match=f"HETCCL_TRANSPORT is rdma, but .*{cause}") as raised:
+        opened(transport="rdma", **variables).report()
+    assert warning.removeprefix("using TCP, not RDMA: ") in str(raised.value)
+
+
+def test_insisting_on_rdma_without_a_nic_is_an_error(host):
+    with pytest.raises(UsageError, match=r"has no RDMA NIC\. Set it to auto"):
+        opened(transport="rdma").report()
+
+
+def test_a_build_without_the_headers_says_so_only_where_there_are_nics(host, caplog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "hetccl.engine._verbs", None)
+    opened(NCCL_IB_HCA="mlx5", NCCL_IB_SL="nonsense").report()
+    assert not caplog.messages
+    host.port("mlx5_0")
+    host.port("mlx5_1")
+    opened().report()
+    (warning,) = caplog.messages
+    assert warning.count("built without libibverbs' headers; install libibverbs-dev") == 1
+
+
+def test_a_spare_port_that_is_down_is_no_cause_for_alarm(host, caplog):
+    host.port("mlx5_0")
+    host.port("mlx5_0", number=2, state="1: DOWN")
+    opened().report()
+    assert not caplog.messages
+    opened(HETCCL_IB_HCA="mlx5_0").report()
+    assert "leaving out some RDMA ports: mlx5_0:2 is down" in caplog.text
+
+
+def test_but_the_nearest_card_being_down_is(server, caplog):
+    (server.root / "class/infiniband/mlx5_0/ports/1/state").write_text("1: DOWN\n")
+    (rdma := opened(GPU)).report()
+    assert [*rdma.ports] == ["mlx5_1:1"] and "mlx5_0:1 is down" in caplog.text
+
+
+def device_memory(opened_files, peer_memory=True):
+    def dma_buf(address, nbytes):
+        opened_files.append(os.memfd_create("dma-buf"))
+        return opened_files[-1]
+
+    def find_pages(address, nbytes):
+        if not peer_memory:
+            raise VendorError("nvidia_peermem is not loaded")
+        return address
+
+    return DeviceMemory(4096, 8192, dma_buf, find_pages)
+
+
+@pytest.mark.parametrize(
+    ("refuses", "exposed", "words"),
+    [
+        ((), [(4096, 0, True, "key")], "in device memory, registered as dma-buf"),
+        (["dma-buf"], [(4096, 4096, False, "windows")], "registered as peer memory"),
+        (["dma-buf", "peer memory"], [], "staged through pinned memory, since mlx5_0:1 could not"),
+    ],
+)
+def test_dma_buf_goes_before_peer_memory(server, monkeypatch, refuses, exposed, words):
+    monkeypatch.setattr(FakePort, "refuses", refuses)
+    rdma, files = opened(GPU), []
+    assert rdma.expose_device(device_memory(files)) == bool(exposed)
+    assert rdma.ports["mlx5_0:1"].native.exposed == exposed
+    assert words in rdma.explain_memory(["mlx5_0:1"])
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(*files)
+
+
+def test_a_refusal_names_both_causes(server, monkeypatch):
+    monkeypatch.setattr(FakePort, "refuses", ["dma-buf"])
+    (rdma := opened(GPU)).expose_device(device_memory([], peer_memory=False))
+    cause = rdma.staged["mlx5_0:1"].cause
+    assert "(Operation not supported)" in cause and "(nvidia_peermem is not loaded)" in cause
+
+
+@pytest.mark.parametrize(("level", "direct"), [("", 2), ("pix", 1), ("3", 3), ("SYS", 4), ("0", 0)])
+def test_a_port_that_is_too_far_is_staged(server, level, direct):
+    rdma = opened(GPU, HETCCL_IB_HCA="mlx5", **({"NCCL_NET_GDR_LEVEL": level} if level else {}))
+    rdma.expose_device(device_memory([]))
+    assert [port.card.direct for port in rdma.ports.values()] == [i < direct for i in range(4)]
+    if not level:
+        words = rdma.explain_memory(["mlx5_0:1", "mlx5_2:1"])
+        assert "mlx5_2:1 is too far from the device: PHB" in words and "LEVEL=PHB" in words
+
+
+def test_infiniband_and_roce_cannot_talk(host):
+    host.port("ib", **INFINIBAND)
+    host.port("roce")
+    theirs = [port.card for port in opened(HETCCL_IB_HCA="roce").ports.values()]
+    with pytest.raises(Unusable, match="one end has InfiniBand and the other RoCE"):
+        asyncio.run(probes.pair_ports(opened(HETCCL_IB_HCA="ib"), theirs, None))
