@@ -40,7 +40,7 @@ def bench(
     devices: Annotated[int, Option("-g", "--ngpus", help="Devices a process, which is 1.")] = 1,
     threads: Annotated[int, Option("-t", "--nthreads", help="Threads a process, which is 1.")] = 1,
     timeout: Annotated[int, Option("-T", "--timeout", min=1, help="Seconds a call.")] = 300,
-    compare: Annotated[str | None, Option(help="A peer to time in the same run: gloo.")] = None,
+    compare: Annotated[str | None, Option(help="A peer to time too: gloo or native.")] = None,
     emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=_EMULATE_HELP)] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
@@ -52,8 +52,8 @@ def bench(
         raise UsageError(
             "a process has one device; drop -g and -t, and set the ranks with --vendors"
         )
-    if compare not in (None, "gloo"):
-        raise UsageError(f"--compare has no {compare!r}; use gloo")
+    if compare not in (None, "gloo", "native"):
+        raise UsageError(f"--compare has no {compare!r}; use gloo or native")
     requests = None if vendors is None else roster.parse_vendors(vendors)
     plan = sweep.Sweep(
         collectives=sweep.parse_collectives(collective),
@@ -69,8 +69,7 @@ def bench(
     )
     if emulate is None and settings.flag("HETCCL_EMULATE"):
         emulate = True
-    # Slurm's interactive shell is a job of one task, in which the ranks are ours to start.
-    if (place := launchers.place()) and (place[1] > 1 or "RANK" in os.environ):
+    if place := launchers.place_among_others():
         plan.require_ranks(place[1])
         os.environ.update(roster.rank_in_job(requests, *place, emulate))
         from hetccl.cli.measure import run_rank

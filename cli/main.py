@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from hetccl.cli.bench import bench
+from hetccl.cli.doctor import doctor
 from hetccl.engine.errors import HetcclError, UsageError
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
 
-from hetccl.engine.errors import HetcclError, PeerLostError
+from hetccl.engine.errors import DeadlineError, HetcclError, PeerLostError
 
 _Result = TypeVar("_Result")
 _FORK = multiprocessing.get_context("fork")  # So that torch is imported once, not by every rank.
@@ -43,7 +43,9 @@ def run_ranks(
         return in_children([partial(rank_main, rank) for rank in range(size)])
 
 
-def in_children(jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
+def in_children(
+    jobs: Sequence[Callable[[], _Result]], seconds: float | None = None
+) -> list[_Result]:
     """The jobs' results. If any fails, the error that is nearest to the cause is raised."""
     pipes: dict[Any, int] = {}
     with contextlib.ExitStack() as cleanup:
@@ -57,7 +59,7 @@ def in_children(jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
             pipes[cleanup.enter_context(reader)] = index
         results: dict[int, _Result] = {}
         errors: list[HetcclError] = []
-        while pipes and (ready := wait(list(pipes), _LAST_WORDS_SECONDS if errors else None)):
+        while pipes and (ready := wait(list(pipes), _LAST_WORDS_SECONDS if errors else seconds)):
             for pipe in ready:
                 index = pipes.pop(pipe)
                 try:
@@ -69,6 +71,8 @@ def in_children(jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
                 results[index] = outcome
     if errors:
         raise min(errors, key=lambda error: isinstance(error, PeerLostError))
+    if pipes:
+        raise DeadlineError(f"no answer after {seconds:g} s; a driver may be stuck, or raise -T")
     return [results[index] for index in range(len(jobs))]
 
 

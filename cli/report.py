@@ -1,12 +1,14 @@
 """Prints the results of `hetccl bench`: in the layout of nccl-tests, or as JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from importlib.metadata import version
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from hetccl.cli.sweep import COLLECTIVES, Case, Sweep
+from hetccl.engine.failures import name_ranks
 
 JSON_FORMAT = 1
 
@@ -18,6 +20,18 @@ class Member(NamedTuple):
     emulated: bool
     island: int
     border: bool
+
+
+class Link(NamedTuple):
+    """As one end sees it."""
+
+    rank: int
+    peer: int
+    transport: str
+    reason: str
+    memory: str
+    sent: dict[str, int]
+    """By rail, the bytes of large messages."""
 
 
 class Timing(NamedTuple):
@@ -32,18 +46,20 @@ class Row(NamedTuple):
     elements: int
     out_of_place: Timing
     in_place: Timing
-    peer: Timing | None
-    ratio: float | None
+    peer: Timing | None = None
+    ratio: float | None = None
     """The peer's time over ours, for the same form of the call."""
 
 
 class Report:
-    def __init__(self, sweep: Sweep, members: list[Member], as_json: bool, silent: bool) -> None:
+    def __init__(
+        self, sweep: Sweep, members: list[Member], peer: str | None, as_json: bool, silent: bool
+    ) -> None:
         self._sweep, self._members, self._as_json, self._silent = sweep, members, as_json, silent
         self._results: list[dict[str, Any]] = []
         self._bandwidths: list[float] = []
         self.wrong = 0
-        self._header()
+        self._header(peer)
 
     def section(self, collective: str, rows: Iterable[Row]) -> None:
         peer = self._sweep.peer
@@ -61,7 +77,8 @@ class Report:
         for row in rows:
             self._row(row)
 
-    def finish(self) -> None:
+    def finish(self, links: list[Link]) -> None:
+        self._print_links(links)
         average = fmean(self._bandwidths or [0])
         self._print(
             f"# Out of bounds values : {self.wrong} {'FAILED' if self.wrong else 'OK'}",
@@ -74,6 +91,7 @@ class Report:
                 "hetccl": version("hetccl"),
                 "emulated": any(member.emulated for member in self._members),
                 "ranks": [member._asdict() for member in self._members],
+                "links": [link._asdict() for link in links],
                 "iterations": self._sweep.iterations,
                 "results": self._results,
                 "wrong": self.wrong,
@@ -81,7 +99,7 @@ class Report:
             }
             print(json.dumps(document, indent=2), flush=True)
 
-    def _header(self) -> None:
+    def _header(self, peer: str | None) -> None:
         sweep = self._sweep
         self._print(
             f"# hetccl {version('hetccl')} nRanks {len(self._members)} minBytes {sweep.sizes[0]} "
@@ -99,6 +117,21 @@ class Report:
         for rank, host, vendor, is_emulated, island, border in self._members:
             notes = " (emulated)" * is_emulated + f" island {island}" + " border" * border
             self._print(f"#  Rank {rank:2} on {host} {vendor}{notes}")
+        if peer:
+            self._print("#", f"# Compared with {peer}")
+
+    def _print_links(self, links: list[Link]) -> None:
+        """Those that are alike share a line."""
+        kinds: dict[tuple[str, str, str], list[Link]] = {}
+        for link in links:
+            kinds.setdefault((link.transport, link.reason, link.memory), []).append(link)
+        for (transport, reason, memory), alike in kinds.items():
+            ranks = name_ranks([*{link.rank for link in alike}])
+            self._print("#", f"# Links from {ranks}: {transport}" + (reason and f" ({reason})"))
+            self._print(*[f"#  Data is {memory}"] * bool(memory))
+            for rail, nbytes in sum((Counter(link.sent) for link in alike), Counter()).items():
+                self._print(f"#  {rail}: {nbytes} bytes")
+        self._print(*["#"] * bool(links))
 
     def _row(self, row: Row) -> None:
         case, peer = row.case, self._sweep.peer
@@ -142,7 +175,7 @@ class Report:
         }
 
     def _print(self, *lines: str) -> None:
-        if not self._silent and not self._as_json:
+        if lines and not self._silent and not self._as_json:
             print("\n".join(line.rstrip() for line in lines), flush=True)
 
 

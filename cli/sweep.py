@@ -45,6 +45,11 @@ class Shape(NamedTuple):
     split_out: bool = False
     in_place: bool = True
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the input and the output can be one array, which is the form that torch has."""
+        return self.in_place and not (self.split_in or self.split_out)
+
 
 COLLECTIVES = {
     "all_reduce": Shape(reduces=True),

@@ -7,13 +7,14 @@ import ctypes
 import os
 
 import numpy as np
-from witnesses import emulated_cupy_nccl, emulated_hip_python, import_binding
+from witnesses import import_binding
 
 from hetccl.vendors import VENDORS
+from hetccl.vendors.bindings import CupyComm, HipPythonComm, checked
 from hetccl.vendors.emulation import Emulator
 
 
-class Cupy:
+class Cupy(CupyComm):
     """CuPy has a CUDA runtime linked into it, which needs a driver. So its arrays wrap memory
     that the emulation allocated, and use the default stream."""
 
@@ -22,7 +23,9 @@ class Cupy:
     def __init__(self):
         # Version 3 would ask that runtime for the current stream.
         os.environ["CUPY_CUDA_ARRAY_INTERFACE_EXPORT_VERSION"] = "2"
-        self.nccl, self.cupy = emulated_cupy_nccl(), import_binding("cupy")
+        import_binding("cuda.pathfinder")
+        super().__init__(emulate=True)
+        self.cupy = import_binding("cupy")
         self._runtime, self._emulator = VENDORS["nvidia"].load(True).runtime, Emulator("nvidia")
 
     def array(self, values):
@@ -34,23 +37,12 @@ class Cupy:
     def get(self, array):
         return np.frombuffer(self._emulator.download(array.data.ptr, array.nbytes), array.dtype)
 
-    def type(self, name):
-        return getattr(self.nccl, f"NCCL_{name.upper()}")
-
-    op = type
-
-    def unique_id(self):
-        return self.nccl.get_unique_id()
-
-    def connect(self, unique_id, size, rank):
-        self.comm = self.nccl.NcclCommunicator(size, unique_id, rank)
-
     def place(self):
         return self.comm.rank_id(), self.comm.size(), self.comm.device_id()
 
     def call(self, name, *arguments):
         plain = (a.data.ptr if isinstance(a, self.cupy.ndarray) else a for a in arguments)
-        getattr(self.comm, name[0].lower() + name[1:])(*plain, self.stream)
+        super().call(name, *plain, stream=self.stream)
 
     def start_group(self):
         self.nccl.groupStart()
@@ -63,16 +55,10 @@ class Cupy:
         self.comm.destroy()
 
 
-def checked(result):
-    """The output of a call of hip-python's, which must have succeeded."""
-    status, *outputs = result
-    assert status == 0, repr(status)
-    return outputs[0] if outputs else None
-
-
-class HipPython:
+class HipPython(HipPythonComm):
     def __init__(self):
-        self.hip, self.rccl = emulated_hip_python()
+        import_binding("rocm.bindings")
+        super().__init__(emulate=True)
         self.stream = self.new_stream()
 
     def new_stream(self):
@@ -106,27 +92,12 @@ class HipPython:
         )
         return flag
 
-    def type(self, name):
-        return self.rccl.ncclDataType_t[f"nccl{name.capitalize()}"]
-
-    def op(self, name):
-        return self.rccl.ncclRedOp_t[f"nccl{name.capitalize()}"]
-
-    def unique_id(self):
-        unique_id = checked(self.rccl.ncclGetUniqueId())
-        return ctypes.string_at(int(unique_id), unique_id.c_sizeof())
-
-    def connect(self, unique_id, size, rank):
-        given = self.rccl.ncclUniqueId()
-        ctypes.memmove(int(given), unique_id, given.c_sizeof())
-        self.comm = checked(self.rccl.ncclCommInitRank(size, given, rank))
-
     def place(self):
         queries = (self.rccl.ncclCommUserRank, self.rccl.ncclCommCount, self.rccl.ncclCommCuDevice)
         return tuple(checked(query(self.comm)) for query in queries)
 
     def call(self, name, *arguments):
-        checked(getattr(self.rccl, f"nccl{name}")(*arguments, self.comm, self.stream))
+        super().call(name, *arguments, stream=self.stream)
 
     def start_group(self):
         checked(self.rccl.ncclGroupStart())

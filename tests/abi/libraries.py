@@ -8,7 +8,7 @@ from hip_header import hip_header
 from probe import Header
 from witnesses import fetched
 
-from hetccl.vendors import acl, cuda, hccl, nccl
+from hetccl.vendors import acl, cuda, hccl, nccl, sharing
 from hetccl.vendors.base import Direction
 
 
@@ -50,9 +50,18 @@ _NCCL = Claims(
     prefixes=("ncclConfig_t",),
 )
 _CUDA = Claims(
-    cuda.CUDA_PROTOTYPES | cuda.DRIVER_PROTOTYPES, cuda.CUDA_CONSTANTS | _copy_kinds("cuda"), {}
+    cuda.CUDA_PROTOTYPES
+    | cuda.DRIVER_PROTOTYPES
+    | sharing.CUDA_PROTOTYPES
+    | sharing.DRIVER_PROTOTYPES,
+    cuda.CUDA_CONSTANTS | sharing.CUDA_CONSTANTS | _copy_kinds("cuda"),
+    {"cudaIpcMemHandle_t": sharing.IpcHandle},
 )
-_HIP = Claims(cuda.HIP_PROTOTYPES, cuda.HIP_CONSTANTS | _copy_kinds("hip"), {})
+_HIP = Claims(
+    cuda.HIP_PROTOTYPES | sharing.HIP_PROTOTYPES,
+    cuda.HIP_CONSTANTS | sharing.HIP_CONSTANTS | _copy_kinds("hip"),
+    {"hipIpcMemHandle_t": sharing.IpcHandle},
+)
 _HCCL = Claims(
     hccl.PROTOTYPES,
     hccl.CONSTANTS
@@ -71,7 +80,7 @@ LIBRARIES = {
     "NCCL": Library(_NCCL, _including(["nccl.h"], "nvidia/nccl/include", _TOOLKIT)),
     "CUDA": Library(_CUDA, _including(["cuda_runtime_api.h", "cuda.h"], _TOOLKIT)),
     "RCCL": Library(_NCCL, hip_header, unwitnessed=("NCCL_API_MAGIC",)),
-    "HIP": Library(_HIP, hip_header),
+    "HIP": Library(_HIP, hip_header, unwitnessed=("hipDeviceMallocUncached",)),
     "HCCL": Library(_HCCL, _including(["third_party/hccl/inc/hccl/hccl.h"], *_CANN)),
     "AscendCL": Library(_ACL, _including(["acl/acl.h"], *_CANN)),
 }

@@ -13,7 +13,7 @@ from witnesses import fetched
 
 from hetccl import vendors
 from hetccl.engine.errors import VendorError
-from hetccl.vendors import cuda, hccl, loader, nccl, nvidia
+from hetccl.vendors import cuda, hccl, loader, nccl, nvidia, sharing
 from hetccl.vendors.loader import Prototype
 
 pytestmark = pytest.mark.abi
@@ -128,7 +128,7 @@ def test_planted_mistakes_in_runtimes_are_found(name, function, arguments, const
 
 def _bind_real_libraries(job):
     library = nccl.Nccl(loader.load_real(nvidia.NCCL, nccl.PROTOTYPES))
-    loader.load_real(nvidia.CUDART, cuda.CUDA_PROTOTYPES)
+    loader.load_real(nvidia.CUDART, cuda.CUDA_PROTOTYPES | sharing.CUDA_PROTOTYPES)
     with pytest.raises(VendorError, match="undefined symbol: ncclAllreduce"):
         loader.load_real(nvidia.NCCL, {"ncclAllreduce": Prototype(())})
     return library.version()

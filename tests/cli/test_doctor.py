@@ -1,0 +1,102 @@
+"""`hetccl doctor` on hosts with no working RDMA. tests/rdma has it on real verbs."""
+
+import json
+import os
+import re
+import signal
+import sys
+from functools import partial
+
+from commands import hetccl_command, in_one_job
+from hosts import cable
+from scripts import torchrun
+from sysfs import Sysfs
+
+from hetccl.cli import checkup
+
+EMULATED = {"HETCCL_VENDOR": "amd", "HETCCL_EMULATE": "1"}
+
+
+def doctor(tmp_path, arguments="", **settings):
+    return hetccl_command(f"doctor {arguments}", settings, prepare=Sysfs(tmp_path).use)[0]
+
+
+def test_a_plain_host_is_healthy(tmp_path):
+    status, output = doctor(tmp_path, "--strict", **EMULATED)
+    assert status == 0 and output.endswith("Healthy. Failures: 0. Warnings: 0.\n")
+    assert re.search(r"vendor: amd \(emulated\), with emulated RCCL \d", output)
+    assert "RDMA: there is no RDMA NIC" in output
+
+
+def test_each_failure_names_its_fix(tmp_path):
+    Sysfs(tmp_path).port("mlx5_0", state="1: DOWN")
+    missing = {"HETCCL_VENDOR": "nvidia", "HETCCL_NCCL_LIBRARY": str(tmp_path / "none.so")}
+    status, output = doctor(tmp_path, "--json", **missing)
+    document = json.loads(output)
+    assert (status, document["format"], document["healthy"], document["failures"]) == (
+        1,
+        1,
+        False,
+        2,
+    )
+    fixes = {
+        f["subject"]: f["fix"] for f in document["ranks"][0]["findings"] if f["level"] == "fail"
+    }
+    assert "HETCCL_NCCL_LIBRARY" in fixes["nvidia"] and "cable" in fixes["mlx5_0:1"]
+
+
+def _without_headers(root):
+    Sysfs(root).use()
+    sys.modules["hetccl.engine._verbs"] = None
+
+
+def test_a_build_without_rdma_fails_on_a_host_that_has_it(tmp_path):
+    Sysfs(tmp_path).port("mlx5_0")
+    prepare = partial(_without_headers, tmp_path)
+    ((status, output),) = hetccl_command("doctor", prepare=prepare)
+    assert status == 1 and "Fix: install libibverbs-dev" in output
+    assert hetccl_command("doctor", {"HETCCL_TRANSPORT": "tcp"}, prepare=prepare)[0][0] == 0
+
+
+def test_insisting_on_rdma_without_it_fails(tmp_path):
+    status, output = doctor(tmp_path, HETCCL_TRANSPORT="rdma")
+    assert status == 1 and "Fix: set HETCCL_TRANSPORT to auto" in output
+
+
+def _stick():
+    checkup.examine = lambda *_: signal.pause()
+
+
+def test_a_stuck_device_is_a_finding():
+    ((status, output),) = hetccl_command("doctor --json -T 3", prepare=_stick)
+    (finding,) = json.loads(output)["ranks"][0]["findings"]
+    assert status == 1 and "no answer after 3 s" in finding["text"]
+
+
+def test_a_bad_setting_is_a_usage_error(tmp_path):
+    assert doctor(tmp_path, HETCCL_TRANSPORT="pigeon") == (2, "")
+
+
+def test_under_torchrun_one_rank_reports_for_all():
+    result = torchrun(2, ["-m", "hetccl.cli", "doctor", "--json"])
+    assert result.returncode == 0, result.stderr
+    assert [rank["rank"] for rank in json.loads(result.stdout)["ranks"]] == [0, 1]
+
+
+def _enter(hosts):
+    hosts[int(os.environ["RANK"])].enter()
+
+
+def test_each_tcp_rail_between_hosts_is_measured(two_hosts):
+    a, b = two_hosts
+    for index in range(2):
+        cable(a, f"eth{index}", b, f"eth{index}", (f"10.77.{index}.1/24", f"10.77.{index}.2/24"))
+    a.shape("eth1", 100)
+    common = {"MASTER_ADDR": "10.77.0.1", "HETCCL_SOCKET_IFNAME": "eth"}
+    ranks = in_one_job([{**common, "HETCCL_HOSTID": name} for name in "ab"])
+    (status, output), _ = hetccl_command(
+        "doctor --json", *ranks, prepare=partial(_enter, two_hosts)
+    )
+    rates = {f["subject"]: f["gbps"] for f in json.loads(output)["ranks"][0]["findings"]}
+    assert status == 0 and rates["TCP rail eth0 to eth0 on b"] > 0
+    assert 0 < rates["TCP rail eth1 to eth1 on b"] < 0.2
