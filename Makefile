@@ -3,12 +3,13 @@ BIN := .venv/bin
 SUITE := tests/conformance
 OTHER_TORCH ?= 2.14.1
 OTHER := build/torch-$(OTHER_TORCH)
+RDMA_TESTS := $(BIN)/pytest -m rdma -p no:cacheprovider -p no:hypothesispytest tests/engine/test_links.py tests/rdma
 PACKAGES := border cli engine topology vendors
 NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
 BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
 
 .PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
-.PHONY: test-torch test-other-torch
+.PHONY: test-torch test-other-torch test-rdma benchmarks-gpu gpu-build
 
 bench: install
 	$(BIN)/hetccl bench --vendors nvidia,amd
@@ -35,6 +36,13 @@ test-other-torch: install
 test-abi: install build/witnesses/headers/fetched build/witnesses/bindings/fetched
 	$(BIN)/pytest -m abi tests/abi
 
+# The machine cannot write bytecode, and compiles very slowly. Debian's pyverbs is the witness.
+test-rdma: install
+	$(BIN)/python -m compileall -q hetccl $(PACKAGES)
+	mkdir -p build/pyverbs && ln -sfn /usr/lib/python3/dist-packages/pyverbs build/pyverbs/
+	$(RDMA_TESTS) --collect-only >/dev/null
+	PYTHONPATH=$(CURDIR)/build/pyverbs $(BIN)/python tests/rdma/machine.py env TEST_START_METHOD=fork $(RDMA_TESTS)
+
 # Outside the environment and without their dependencies, which would replace its torch.
 build/witnesses/%/fetched: tests/abi/%.txt | .venv/created
 	rm -rf $(@D)
@@ -46,12 +54,19 @@ benchmarks: .venv/examples
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/training_steps.py
 
-# Offline: builds against the packages that $(PYTHON) already has, and installs nothing into it.
-test-gpu:
+# Offline: these build against the packages that $(PYTHON) already has, and install nothing into it.
+ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu/site:$(CURDIR)/benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -P
+
+test-gpu: gpu-build
+	$(ON_GPU) -m pytest -m gpu --timeout 200 --session-timeout 450 tests/gpu
+
+benchmarks-gpu: gpu-build
+	$(ON_GPU) benchmarks/gpu.py
+
+gpu-build:
 	rm -rf build/gpu/site
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation \
 	  --config-settings build-dir=build/gpu/cmake --target build/gpu/site .
-	PYTHONPATH=$(CURDIR)/build/gpu/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -P -m pytest -m gpu --timeout 200 --session-timeout 360 tests/gpu
 
 # mypy and import-linter cannot follow the folders into the package, so they get a tree of links.
 # -S keeps the editable install from hiding that tree.

@@ -1,0 +1,119 @@
+"""An engine whose peer is this test, with a queue pair of its own, writing where it likes."""
+
+import socket
+import struct
+
+import pytest
+from jobs import run
+from links import MIB, SECONDS, End, finish
+
+from hetccl.border.ports import verbs
+from hetccl.engine._native import Cause
+
+pytestmark = pytest.mark.rdma
+
+FRAME = struct.Struct("<II7Q")  # Type, payload, group, epoch, sequence, tag, digest, size, claim.
+OFFER, GRANT, ACK, FAILURE, RENEW = 1, 2, 4, 9, 11
+RENEWAL = struct.Struct("<Q32I32I")  # Generation; each rail's pair out, and in.
+GRANTED = struct.Struct("<3Q2I16I")  # Generation, offset, address, bytes, slot, keys.
+GROUP, PEER, NBYTES, DIGEST = 7, 1, 5000, 0xCBF29CE484222325
+
+
+class Peer:
+    def __init__(self):
+        self.end, own = (End("rdma", True, MIB, HETCCL_IB_HCA="rxe0") for _ in range(2))
+        self.src, self.dst = own.filled(NBYTES), self.end.room(NBYTES)
+        self.side = self.end.group(GROUP, 0, [self.end.node, PEER])
+        port = own.rdma.ports["rxe0:1"]
+        self.control, theirs = socket.socketpair()
+        self.control.settimeout(SECONDS)
+        theirs.setblocking(False)
+        transport = self.end.rdma.transport_over([("rxe0:1", port.card)])
+        self.end.engine.attach(PEER, (theirs.detach(), -1, False), transport)
+        self.port = port
+        self.connect()
+        self.receiving = self.offer(self.side, GROUP, self.dst)
+
+    def connect(self):
+        """Returns the generation."""
+        self.pair, port = verbs().Probe(self.port.native), self.port
+        generation, *names = RENEWAL.unpack(self.expect(RENEW))
+        self.pair.connect(port.path_to(port.card, timeout=14, retries=2), names[32:34])
+        self.say(RENEW, GROUP, RENEWAL.pack(generation, *[*self.pair.name, *[0] * 30] * 2))
+        return generation
+
+    def offer(self, side, group, dst):
+        receiving = side.recv(dst)
+        self.say(OFFER, group)
+        self.await_grant()
+        return receiving
+
+    def await_grant(self):
+        _, _, self.address, _, _, self.key, *_ = GRANTED.unpack(self.expect(GRANT))
+
+    def say(self, kind, group, payload=b""):
+        header = FRAME.pack(kind, len(payload), group, 0, 1 << 63, 0, DIGEST, NBYTES, NBYTES)
+        self.control.sendall(header + payload)
+
+    def expect(self, kind):
+        found, length, *_ = FRAME.unpack(self.control.recv(FRAME.size))
+        assert found == kind
+        return self.control.recv(length) if length else b""
+
+    def write(self, nbytes):
+        self.pair.write(self.src.ctypes.data, nbytes, self.address, self.key, 1, SECONDS)
+
+
+def _borrowed(job):
+    peer = Peer()
+    port = peer.end.rdma.ports["rxe0:1"]
+    intruder, other_link = verbs().Probe(peer.port.native), verbs().Probe(port.native)
+    for pair, far in ((intruder, other_link), (other_link, intruder)):
+        pair.connect(port.path_to(port.card), far.name)
+    with pytest.raises(OSError, match="remote access error"):
+        intruder.write(peer.src.ctypes.data, NBYTES, peer.address, peer.key, 1, SECONDS)
+    assert not peer.end.memory.any()
+    peer.write(NBYTES)
+    finish(peer.receiving)
+
+
+# That a write stays inside its window cannot be tested: Soft-RoCE checks only the region's bounds.
+def test_a_grant_is_of_no_use_to_another_peer():
+    run("cpu:1", _borrowed)
+
+
+def _late(job):
+    peer = Peer()
+    peer.write(NBYTES)
+    peer.expect(ACK)
+    finish(peer.receiving)
+    assert (peer.dst == peer.src).all()
+    peer.dst[:] = 0
+    with pytest.raises(OSError, match="remote access error"):
+        peer.write(NBYTES)
+    assert not peer.end.memory.any()
+
+
+def test_a_buffer_is_shut_before_it_is_read():
+    run("cpu:1", _late)
+
+
+def _after_failure(job):
+    peer = Peer()
+    old_pair, old_grant = peer.pair, (peer.address, peer.key)
+    other = peer.end.group(GROUP + 1, 0, [peer.end.node, PEER])
+    receiving = peer.offer(other, GROUP + 1, dst := peer.end.room(NBYTES))
+    peer.side.native.fail(Cause.aborted, "")
+    assert peer.connect() == 1
+    with pytest.raises(OSError, match="retry counter exceeded"):
+        old_pair.write(peer.src.ctypes.data, NBYTES, *old_grant, 1, SECONDS)
+    assert not peer.end.memory.any()
+    peer.expect(FAILURE)
+    peer.await_grant()
+    peer.write(NBYTES)
+    finish(receiving)
+    assert (dst == peer.src).all() and not peer.dst.any()
+
+
+def test_a_failure_voids_its_groups_grants_and_the_others_are_granted_again():
+    run("cpu:1", _after_failure)
