@@ -15,6 +15,7 @@ from definitions import (
     reduced,
     tensor,
 )
+from gpu import SHARING
 from jobs import ranks_of, run
 from training import check_ddp
 
@@ -22,19 +23,11 @@ import hetccl
 
 pytestmark = pytest.mark.gpu
 
-# NCCL refuses two ranks on one device unless it takes them for different hosts.
-SHARING = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_MNNVL_ENABLE": "0",
-    "NCCL_MAX_CTAS": "2",
-    "HETCCL_EMULATE": "0",
-}
 MIXED = "nvidia:3,cpu:2"  # Two of the three are border ranks, with a communicator of their own.
+ONE_HOST = {"HETCCL_HOSTID": ""}
+EXPANDABLE = dict.fromkeys(
+    ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), "expandable_segments:True"
+)
 SLOW_KERNEL_CYCLES = 2_000_000_000
 
 
@@ -43,11 +36,12 @@ def _require_a_gpu():
     assert torch.cuda.device_count(), "these tests need an NVIDIA GPU and a CUDA build of torch"
 
 
-def on_gpu(layout, body, **options):
-    """What follows an `@` in the layout names an island of its own."""
+def on_gpu(layout, body, settings=(), **options):
+    """What follows an `@` in the layout names an island of its own, and a host of its own."""
     ranks = ranks_of(layout)
     for index, rank in enumerate(ranks):
         rank.update(SHARING, NCCL_HOSTID=f"rank{index}", HETCCL_ISLAND=rank["HETCCL_HOSTID"])
+        rank.update(settings)
     return run(ranks, body, deadline=180, **options)
 
 
@@ -148,3 +142,52 @@ def _faults(job):
 
 def test_a_mismatch_and_a_death_raise_and_free_the_device():
     on_gpu(MIXED, _faults, may_die=[1])
+
+
+def _over_ipc(job):
+    comm = job.comm()
+    assert comm._group.peers.stagings
+    for count in (1, 1001, 3_000_001):
+        check_reductions(comm, count, device=device_of(job))
+        check_moves(comm, count, device=device_of(job))
+    comm.barrier()
+
+
+def test_islands_on_one_host_read_each_others_device_memory():
+    on_gpu("nvidia:2@a,nvidia:1@b", _over_ipc, ONE_HOST)
+
+
+def _remapped(job):
+    comm = job.comm()
+    for count in (5_000_000, 1001, 9_000_000):  # The same addresses come back with other pages.
+        comm.all_reduce(x := tensor(data(job.rank, count), device=device_of(job)))
+        assert_equal(x, reduced(job.size, count))
+        comm.barrier()
+        if job.vendor == "nvidia":
+            assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+            del x
+            torch.cuda.empty_cache()
+
+
+def test_expandable_segments():
+    on_gpu("nvidia:2@a,nvidia:1@b,cpu:1", _remapped, EXPANDABLE)
+
+
+def _abort(job):
+    comm, x = job.comm(3600), torch.ones(500_000, device=device_of(job))
+    comm.all_reduce(x).synchronize()
+    work = None if job.rank == 1 else comm.all_reduce(x, async_op=True)
+    job.meet("all but one have called")
+    if work is None:
+        comm.abort()
+    else:
+        with pytest.raises((hetccl.PeerLostError, hetccl.VendorError)):
+            work.synchronize()
+    comm.close()
+    job.comm().all_reduce(x.fill_(1)).synchronize()
+    assert_equal(x, np.full(500_000, job.size))
+    job.meet("a new group works")
+
+
+def test_an_abort_ends_a_stuck_collective_and_frees_the_device():
+    on_gpu(MIXED, _abort)
