@@ -78,6 +78,9 @@ class Rdma:
             inbound, outbound = self._bounce_memory = whole_pages(2 * nbytes).reshape(2, -1)
             self.expose_host(inbound.ctypes.data, nbytes)
             self.expose_host(outbound.ctypes.data, nbytes, writable=False)
+            self._bounce = verbs().Bounce(
+                *((row.ctypes.data, nbytes) for row in (inbound, outbound))
+            )
 
     def rule_out_device(self, why: Unusable) -> None:
         self.staged = dict.fromkeys(self.ports, why)
@@ -137,9 +140,6 @@ class Rdma:
         if self.problems:
             outcome = "leaving out some RDMA ports" if self.ports else "using TCP, not RDMA"
             _log.warning("%s: %s", outcome, self._causes())
-        if self.ports:
-            stretches = ((row.ctypes.data, row.nbytes) for row in self._bounce_memory)
-            self._bounce = verbs().Bounce(*stretches)
 
     def transport_over(self, rails: Sequence[tuple[str, PortCard]]) -> Transport:
         """For a link whose rails join these ports to the peer's. Raises `Unusable`."""
