@@ -85,7 +85,8 @@ def measure_capacities(
     """Every rank's capacity, the same list on all. `limit` is this rank's own.
 
     `step` runs forward and backward on `samples` samples. It must make no collective, or all ranks
-    would seem as slow as the slowest: use the model before DDP or FSDP2 wraps it.
+    would seem as slow as the slowest: use the model before DDP or FSDP2 wraps it. Clear
+    the gradients that it leaves before the first real step.
     """
     dist.barrier(group)  # Ranks that share a host or a power budget are timed under that load.
     own = Capacity(measure_speed(step, samples, seconds), limit)
@@ -103,5 +104,5 @@ def loss_scale(count: int | torch.Tensor, group: dist.ProcessGroup | None = None
     """
     own = torch.as_tensor(count, dtype=torch.int64)
     dist.all_reduce(total := own.clone(), group=group)
-    dtype = torch.float64 if own.is_cpu else torch.float32  # Not every device has float64.
-    return (own > 0).to(dtype) * dist.get_world_size(group) / total.clamp(min=1)
+    # One type on every kind of rank, since the loss takes it on, and may be all-reduced.
+    return (own > 0).float() * dist.get_world_size(group) / total.clamp(min=1)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -69,6 +70,10 @@ def _replicated(
     model: nn.Module, optimizer: Optimizer | None, group: dist.ProcessGroup | None
 ) -> dict[str, Tensor]:
     """This rank's part of each tensor, by name."""
+    # After a forward with no backward, FSDP2 would show temporary copies of the root's parameters.
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
     tensors: dict[str, Any] = dict(model.named_parameters())
     if optimizer is not None:
         names = {parameter: name for name, parameter in tensors.items()}

@@ -97,24 +97,30 @@ class Sampler:
 
     def __iter__(self) -> Iterator[Share]:
         """The rest of this epoch. A step counts as taken once it is handed out."""
-        for step in self._rest_of_epoch():
-            self.step = step + 1
-            yield self.share(step)
+        epoch = self.epoch
+        while self.epoch == epoch:
+            self.step += 1
+            yield self.share(self.step - 1)
 
     def load(
         self, dataset: Dataset[Any] | Sequence[Any], **options: Any
     ) -> Iterator[tuple[Any, float]]:
         """The rest of this epoch as batches and their weights, by a `DataLoader` with `options`.
 
-        Batches that its workers fetch ahead do not move the position.
+        Batches that its workers fetch ahead do not move the position. They are fetched again if
+        the split or the position changes meanwhile.
         """
-        steps = self._rest_of_epoch()
-        shares = [self.share(step) for step in steps]
-        indices = [share.indices for share in shares]
-        loader: DataLoader[Any] = DataLoader(dataset, batch_sampler=indices, **options)  # type: ignore[arg-type]
-        for step, share, batch in zip(steps, shares, loader, strict=True):
-            self.step = step + 1
-            yield batch, share.weight
+        epoch = self.epoch
+        while self.epoch == epoch:
+            steps, splits = self._rest_of_epoch(), self._splits
+            shares = [self.share(step) for step in steps]
+            indices = [share.indices for share in shares]
+            loader: DataLoader[Any] = DataLoader(dataset, batch_sampler=indices, **options)  # type: ignore[arg-type]
+            for step, share, batch in zip(steps, shares, loader, strict=True):
+                self.step = step + 1
+                yield batch, share.weight
+                if self._splits is not splits or self.step != step + 1:
+                    break
 
     def state_dict(self) -> dict[str, int]:
         """Plain data, equal on all ranks."""

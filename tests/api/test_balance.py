@@ -90,6 +90,16 @@ def test_a_restored_position_goes_on_where_the_consumer_stopped(workers):
     assert before + list(batches(second)) == [first.batch(step) for step in range(10)]
 
 
+def test_a_new_split_or_position_counts_from_the_next_batch():
+    sampler = Sampler(24, 4, [Capacity()] * 2, rank=0, shuffle=False)
+    batches = (batch.tolist() for batch, _ in sampler.load(range(24)))
+    assert next(batches) == [0, 1]
+    sampler.assign([Capacity(1, 1), Capacity()], 0)
+    assert next(batches) == [4]
+    sampler.step = 4
+    assert list(batches) == [[16], [20]]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -131,6 +141,7 @@ def _measures(job):
 
     assert loss_scale([5, 0, 7][job.rank]) == [0.25, 0, 0.25][job.rank]
     assert loss_scale(torch.tensor(0)) == 0
+    assert loss_scale(1).dtype == torch.float32  # As on a device.
 
 
 def test_ranks_agree_on_capacities_and_scales():

@@ -1,9 +1,10 @@
 import pytest
 import torch
 import torch.distributed as dist
-from alone import model, own, sharded, train
+from alone import batch, model, own, train
 from jobs import ranks_of, run
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from hetccl import UsageError
@@ -22,15 +23,19 @@ def contents(net, optimizer):
 def _vendors_drift(job):
     job.init_torch()
     mesh, outcomes = island_mesh(), []
+    fully_shard((rooted := model())[0], mesh=mesh)
+    fully_shard(rooted, mesh=mesh)  # The root holds the second block.
     for net, group in (
         (nn.parallel.DistributedDataParallel(model()), None),
-        (sharded(model(), mesh), mesh.get_group("replicate")),
+        (rooted, mesh.get_group("replicate")),
     ):
         resync(net, group=group)
         optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
         train(net, own, optimizer, range(5))
         before, found = contents(net, optimizer), find_drift(net, optimizer, group)
         assert contents(net, optimizer) == before
+        with torch.no_grad():  # As a validation would, this leaves the root of FSDP2 unsharded.
+            net(batch(0))
         assert resync(net, optimizer, group) == found
         assert find_drift(net, optimizer, group) == {}
         outcomes.append((before, found, contents(net, optimizer)))
