@@ -36,7 +36,9 @@ class ProcessGroupHetccl(Collectives):
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         # torch's last prefix is a device's name, which may be `cuda` here and `npu` on a peer.
-        self._store, self._name = options.store.underlying_store, options.group_id
+        # Every release meets under `cpu/`, so that one can refuse another by name.
+        self._store = dist.PrefixStore("cpu/", options.store.underlying_store)
+        self._name = options.group_id
         timeout, members = options.timeout.total_seconds(), options.global_ranks_in_group
         if members and isinstance(world := dist.group.WORLD, ProcessGroupHetccl):
             self._comm = world._comm._derive(self._store, "hetccl", members, timeout)

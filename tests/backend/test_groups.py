@@ -12,6 +12,7 @@ from torch.distributed.distributed_c10d import _abort_process_group
 from training import model
 
 import hetccl
+from hetccl import membership
 
 layouts = pytest.mark.parametrize("layout", ["cpu:2", "nvidia:1,amd:1"])
 
@@ -142,3 +143,19 @@ def _device_names(job):
 
 def test_ranks_may_give_their_devices_different_names():
     run("nvidia:1,ascend:1,cpu:1", _device_names)
+
+
+def _join_as_the_first_release(options, _):
+    membership.PROTOCOL, membership.VERSION = 0, "0.0.1"
+    hetccl.Communicator(options.store, options.group_rank, options.group_size, timeout=20)
+
+
+def _releases(job):
+    dist.Backend.register_backend("first", _join_as_the_first_release, True, ["cpu", "cuda"])
+    backend, theirs = [("hetccl", "rank 1 has hetccl 0.0.1"), ("first", "rank 0 has")][job.rank]
+    with pytest.raises(hetccl.MismatchError, match=theirs):
+        dist.init_process_group(backend, None, timedelta(seconds=20), job.size, job.rank, job.store)
+
+
+def test_a_release_that_meets_in_the_store_as_torch_gives_it_is_refused_by_name():
+    run("cpu:2", _releases)
