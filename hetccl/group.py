@@ -168,6 +168,12 @@ class Group:
             self.fail(Cause.aborted, reason)
             self.tend()
 
+    def keep_promises(self) -> None:
+        """Blocks until what the caller has waited for on a stream is over. Raises if it failed."""
+        for work in self._pending.copy():
+            if work._promised:
+                work.synchronize()
+
     def close(self) -> None:
         """Finishes what the caller has waited for on a stream, since peers count on it."""
         if self._unusable:
@@ -175,9 +181,7 @@ class Group:
         self._unusable = "the group is closed; create a new one"
         deadline = time.monotonic() + _UNWAITED_SECONDS
         with contextlib.suppress(HetcclError):
-            for work in self._pending.copy():
-                if work._promised:
-                    work.synchronize()
+            self.keep_promises()
         while not self._idle() and time.monotonic() < deadline:
             time.sleep(1e-3)
         with self._tending:
