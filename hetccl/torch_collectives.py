@@ -172,7 +172,10 @@ class Collectives(dist.ProcessGroup):
 
     @call("barrier", 1)
     def barrier(self, opts: Any = _DEFAULTS) -> TorchWork:
-        """After it, the results of earlier collectives are in place, waited for or not."""
+        """After it, the results of earlier collectives are in place, waited for or not.
+
+        So are those of the receives that were waited for, if only on a stream.
+        """
         usual = self._comm._group.timeout
         if (own := getattr(opts, "timeout", timedelta()).total_seconds()) > 0:
             self._comm._set_timeout(own)
@@ -180,7 +183,7 @@ class Collectives(dist.ProcessGroup):
             work = TorchWork(self._completer, [self._comm.barrier(async_op=_is_async(opts))], [])
         finally:
             self._comm._set_timeout(usual)
-        work.after_wait = (lambda: self._completer.drain(usual),)
+        work.after_wait = (lambda: self._completer.drain(usual), self._comm._group.keep_promises)
         return work
 
     def _reduce_scatter(self, outs: Tensors, xs: Tensors, opts: Any) -> TorchWork:

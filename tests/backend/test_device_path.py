@@ -1,10 +1,12 @@
 """Tensors that live on a device, which emulation with host tensors hides. See fake_device.py."""
 
+import contextlib
 import gc
 import itertools
 import os
 import signal
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -196,3 +198,25 @@ def _chain(work):
 @pytest.mark.parametrize("how", [_wait, _chain])
 def test_backward_raises_what_the_device_finds_after_the_last_call(how):
     run("nvidia:1,amd:1", _backward, how, may_die=[1])
+
+
+def _unanswered_receive(job, spills):
+    device = FakeDevice(job.vendor)
+    job.init_torch()
+    if job.rank == 1:
+        with contextlib.suppress(hetccl.DeadlineError):
+            dist.group.WORLD.barrier().wait()
+        return job.await_signal("raised")
+    if spills:
+        this_node().device.parcels.take = lambda *_: None
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    with device.stream(device.Stream()):
+        dist.irecv(zeros(device, COUNT), 1).wait()
+    with pytest.raises(hetccl.DeadlineError):
+        dist.group.WORLD.barrier().wait()
+    job.signal("raised")
+
+
+@pytest.mark.parametrize("spills", [False, True])
+def test_barrier_raises_for_a_receive_that_only_a_stream_waited_for(spills):
+    run("nvidia:1,amd:1", _unanswered_receive, spills)
