@@ -44,7 +44,8 @@ class ProcessGroupHetccl(Collectives):
             self._comm = world._comm._derive(self._store, "hetccl", members, timeout)
         else:
             self._comm = Communicator(self._store, self.rank(), self.size(), timeout=timeout)
-        self._completer = Completer()
+        group = self._comm._group
+        self._completer = Completer(lambda: group.timeout)
         self._transfers = Transfers(self._comm, self._completer)
         self._calls = 0
         self._coalesced: list[TorchWork] | None = None
@@ -86,9 +87,8 @@ class ProcessGroupHetccl(Collectives):
         args: tuple[Any, ...],
         named: dict[str, Any],
     ) -> TorchWork:
-        if self._completer.has_callbacks and name not in _TRANSFERS:
-            # A callback may start collectives. With NCCL it has by now, so that is their order.
-            self._completer.drain(2 * self._comm._group.timeout)
+        if name not in _TRANSFERS:
+            self._completer.await_callbacks()
         if is_profiling():
             work = self._profile(name, inputs, lambda: method(self, *args, **named))
         else:

@@ -200,7 +200,7 @@ class Collectives(dist.ProcessGroup):
     ) -> TorchWork:
         work = TorchWork(self._completer, works, outputs, finish)
         if _is_async(opts) and (finish or any(each._writes_back() for each in works)):
-            work.get_future()  # It copies the results out, even if the caller never waits.
+            work.own_future()  # It copies the results out, even if the caller never waits.
         return work
 
     def _one_each(self, tensors: Tensors, like: Tensor, equal: bool = False) -> Tensors:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.autograd.graph import _engine_run_backward
 from torch.futures import Future
 
 _Class = TypeVar("_Class", bound=type)
@@ -40,9 +41,9 @@ def at_end_of_backward(action: Callable[[], None]) -> None:
     engine.queue_callback(action)
 
 
-def will_chain(caller: FrameType | None) -> bool:
-    """Whether the code that asks for a future also chains callbacks to futures.
+def is_autograd(caller: FrameType | None) -> bool:
+    """Whether a call comes straight from C++ in a backward pass, as those of DDP's reducer do.
 
-    The future cannot tell: one that fails as DDP expects is made by torch, and takes no subclass.
+    The nearest Python frame is then the one that entered the engine. Its own threads have none.
     """
-    return caller is not None and "then" in caller.f_code.co_names
+    return in_backward() and (caller is None or caller.f_code is _engine_run_backward.__code__)

@@ -10,12 +10,22 @@ from hetccl.engine.errors import DeadlineError
 Job = Callable[[], None]
 
 
+class _ThisThread(threading.local):
+    runs_callbacks = False
+    fence: threading.Event | None = None
+    """Follows the last future that this thread took, from any group."""
+
+
+_this_thread = _ThisThread()
+
+
 class Completer:
     """Completes futures in order, on a thread of its own, where their callbacks then run."""
 
-    def __init__(self) -> None:
-        self.has_callbacks = False
-        """Whether the user has chained something to a future since the last `drain`."""
+    def __init__(self, timeout: Callable[[], float]) -> None:
+        self._timeout = timeout
+        self._fence: threading.Event | None = None
+        """Follows the last future that any thread took from this group."""
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._in_order: threading.Thread | None = None
         self._threads: set[threading.Thread] = set()
@@ -44,16 +54,31 @@ class Completer:
         thread.start()
         return thread
 
+    def expect_callbacks(self) -> None:
+        """The caller takes a pending future, whose callbacks may start collectives in any group.
+
+        It holds one at a time: callbacks of two would run in an order that depends on timing.
+        """
+        self.await_callbacks()
+        if _this_thread.runs_callbacks:
+            return self.drain(2 * self._timeout())  # The outer future's fence then covers them.
+        self._fence = _this_thread.fence = self._new_fence()
+
+    def await_callbacks(self) -> None:
+        """Before a collective. With NCCL callbacks have run by now, so that is their order."""
+        if not _this_thread.runs_callbacks:
+            for fence in (self._fence, _this_thread.fence):
+                if fence and not fence.is_set():
+                    _pass(fence, 2 * self._timeout())
+
     def drain(self, seconds: float) -> None:
         """Wait for the futures so far, with their callbacks."""
-        if self._in_order in (None, threading.current_thread()):
-            return
-        self.has_callbacks = False
-        self((drained := threading.Event()).set)
-        if not drained.wait(seconds):
-            raise DeadlineError(
-                f"an earlier collective's future, or its callback, still ran after {seconds:g} s"
-            )
+        if self._in_order:
+            _pass(self._new_fence(), seconds)
+
+    def _new_fence(self) -> threading.Event:
+        self((fence := threading.Event()).set)
+        return fence
 
     def stop(self, seconds: float) -> None:
         with self._lock:
@@ -65,6 +90,14 @@ class Completer:
                 thread.join(deadline - time.monotonic())
 
     def _serve(self) -> None:
+        _this_thread.runs_callbacks = True
         while job := self._jobs.get():
             job()
             del job  # It holds the tensors.
+
+
+def _pass(fence: threading.Event, seconds: float) -> None:
+    if not fence.wait(seconds):
+        raise DeadlineError(
+            f"an earlier collective's future, or its callback, still ran after {seconds:g} s"
+        )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from hetccl.arrays import Handover
-from hetccl.torch_hooks import at_end_of_backward, in_backward, untraced_methods, will_chain
+from hetccl.torch_hooks import at_end_of_backward, in_backward, is_autograd, untraced_methods
 from hetccl.torch_threads import Completer
 from hetccl.work import Work
 
@@ -32,6 +32,7 @@ class TorchWork(dist.Work):
     in_order = True
     """Collectives end in the order in which they start. Sends and receives do not."""
     after_wait: tuple[Callable[[], object], ...] = ()
+    _handed_out = False
 
     def __init__(
         self,
@@ -95,6 +96,16 @@ class TorchWork(dist.Work):
         return all(tensor.is_cpu for tensor in self._outputs)
 
     def get_future(self) -> Future[Any]:
+        """A future cannot tell whether it has callbacks, so any that Python code holds may."""
+        future = self.own_future()
+        if self.in_order and not self._handed_out and not is_autograd(sys._getframe().f_back):
+            if not future.done():
+                self._completer.expect_callbacks()
+            self._handed_out = True
+        return future
+
+    def own_future(self) -> Future[Any]:
+        """For a caller that starts no collective in a callback."""
         if self._future is None:
             devices = list({tensor.device for tensor in self._outputs if not tensor.is_cpu})
             inner: Future[Any] = Future(devices=[*devices])
@@ -105,8 +116,6 @@ class TorchWork(dist.Work):
             else:
                 run = self._completer if self.in_order else self._completer.spawn
                 run(lambda: self._resolve(inner))
-        if self.in_order and not self._future.done() and will_chain(sys._getframe().f_back):
-            self._completer.has_callbacks = True
         return self._future
 
     def _resolve(self, future: Future[Any]) -> None:

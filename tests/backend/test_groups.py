@@ -40,6 +40,77 @@ def test_collectives_that_callbacks_start_have_one_order_on_all_ranks(layout):
     run(layout, _callbacks_that_start_collectives)
 
 
+def _start(x, group=None):
+    return dist.all_reduce(x, group=group, async_op=True).get_future()
+
+
+def _callbacks_however_attached(job):
+    job.init_torch()
+    other = dist.new_group()
+
+    def reversed_futures(callback):
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+        first, second = (work.get_future() for work in works)
+        time.sleep(0.1 * job.rank)  # Both are complete on rank 1.
+        second.then(callback)
+        first.then(lambda _: dist.all_reduce(torch.zeros(1)))
+
+    def in_a_hook(callback):
+        weight = torch.ones(1, requires_grad=True)
+        weight.register_hook(lambda _: _start(torch.ones(1)).add_done_callback(callback))
+        weight.sum().backward()
+
+    def check(attach):
+        b, c = torch.tensor([10.0]), torch.tensor([1000.0])
+        time.sleep(0.1 * job.rank)  # Rank 0's future is pending, and its callback comes late.
+        attach(lambda _: (time.sleep(0.1 * (1 - job.rank)), dist.all_reduce(b)))
+        time.sleep(0.1 * job.rank)
+        dist.all_reduce(c)
+        dist.barrier(other)
+        dist.barrier()
+        return b.item(), c.item()
+
+    ways = [
+        lambda callback: _start(torch.ones(1)).then(callback),
+        lambda callback: _start(torch.ones(1)).add_done_callback(callback),
+        lambda callback: _start(torch.ones(1), other).then(callback),
+        lambda callback: _start(torch.ones(1)).then(
+            lambda _: _start(torch.ones(1), other).then(callback)
+        ),
+        reversed_futures,
+        in_a_hook,
+    ]
+    assert [check(way) for way in ways] == [(20, 2000)] * len(ways)
+
+
+def test_a_callback_keeps_its_place_however_it_is_attached():
+    run("cpu:2", _callbacks_however_attached)
+
+
+def _buckets(job):
+    job.init_torch(20)
+    ddp = torch.nn.parallel.DistributedDataParallel(model(0), bucket_cap_mb=1e-4)
+    batch = torch.ones(1, 32, requires_grad=True)
+    for _ in range(2):  # The second step splits the buckets.
+        ddp(batch).sum().backward()
+    group, started = dist.group.WORLD, []
+    loss, before = ddp(batch).sum(), group._get_sequence_number_for_group()
+    if job.rank:
+        job.await_signal("reached the input")
+
+    @batch.register_hook
+    def _(grad):
+        started.append(group._get_sequence_number_for_group() - before)
+        job.signal("reached the input")
+
+    loss.backward()
+    assert started[0] > 1
+
+
+def test_plain_ddp_starts_buckets_while_earlier_ones_are_pending():
+    run("cpu:2", _buckets)
+
+
 def _timeouts(job):
     job.init_torch(3600)
     groups, soon = [dist.new_group() for _ in range(4)], timedelta(seconds=0.2)
