@@ -1,9 +1,9 @@
 """Device memory that NICs and other processes can reach, on CUDA and HIP."""
 
+import ctypes
 from collections.abc import Callable
 from ctypes import (
     POINTER,
-    Structure,
     byref,
     c_char_p,
     c_int,
@@ -21,7 +21,7 @@ from hetccl.vendors.base import Sharing
 from hetccl.vendors.loader import Binding, Prototype
 
 
-class IpcHandle(Structure):
+class IpcHandle(ctypes.Structure):
     _fields_ = (("reserved", c_ubyte * 64),)
 
 
