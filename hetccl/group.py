@@ -42,6 +42,7 @@ class Group:
         rank: int,
         board: tuple[int, int],
         timeout: float,
+        epoch: int = 0,
     ) -> None:
         self.rank, self.cluster, self.timeout, self.device = rank, cluster, timeout, node.device
         self.island = cluster.island_of[rank]
@@ -51,7 +52,7 @@ class Group:
         self._node, self.cards = node, cards
         self.native = node.engine.open(
             id=cards[0].nonce,
-            epoch=0,
+            epoch=epoch,
             rank=rank,
             nodes=[card.contact.node for card in cards],
             island=self.island.ranks,

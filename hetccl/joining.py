@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hetccl import device_ipc, membership
 from hetccl.border.communicators import memberships
@@ -47,15 +47,15 @@ def _join(
     meeting = Rendezvous(store, prefix, rank, size, timeout)
     if known:
         meeting.check = _watch_for_deaths(node, known, timeout)
-    with _offering_memory(node, card), contextlib.ExitStack() as on_error:
+    with offering_memory(node, card), contextlib.ExitStack() as on_error:
         cards = membership.read_cards(meeting.gather("cards", membership.publish(card)))
         meeting.check = _watch_for_deaths(node, cards, timeout)
         with _excusing(meeting, "ready"):
-            group = _open(node, cards, rank, timeout)
+            group = open_group(node, cards, rank, timeout)
             on_error.callback(group.close)
             island = group.island
             teams = memberships(island.ranks, island.border, rank) if node.device else []
-            ids = {str(team): _unique_id(node) for team in teams if team[0] == rank}
+            ids = {str(team): unique_id_of(node) for team in teams if team[0] == rank}
         # After this every rank's engine knows the group, and keeps the frames that come for it.
         ready = membership.read(meeting.gather("ready", membership.publish(ids)))
         try:
@@ -99,7 +99,7 @@ def _excusing(meeting: Rendezvous, topic: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _offering_memory(node: Node, card: Card) -> Iterator[None]:
+def offering_memory(node: Node, card: Card) -> Iterator[None]:
     """Any rank may turn out to be the first of a `cpu` island, whose board the others ask for.
 
     It has no name in /dev/shm, so it is not limited by that, and goes with its last user.
@@ -112,27 +112,6 @@ def _offering_memory(node: Node, card: Card) -> Iterator[None]:
         os.close(offers.pop(card.nonce))
 
 
-def _open(node: Node, cards: Sequence[Card], rank: int, timeout: float) -> Group:
-    cluster = membership.form_cluster(cards)
-    switchboard, mates = node.switchboard, cluster.island_of[rank].ranks
-    higher = (peer for peer in membership.neighbours(cluster, rank) if peer > rank)
-    for peer, dial in {
-        peer: switchboard.dial(cards[peer].contact, timeout) for peer in higher
-    }.items():
-        _reach(peer, dial)
-    if node.device or len(mates) == 1:
-        return Group(node, cards, cluster, rank, (-1, 0), timeout)
-    first = cards[mates[0]]
-    fd = _reach(mates[0], switchboard.fetch(first.contact, first.nonce, timeout))
-    try:
-        # A slot has a lane of at least a cache line for each member.
-        slot_bytes = max(min(cards[mate].slot_bytes for mate in mates), 64 * len(mates))
-        os.ftruncate(fd, board_bytes(len(mates), slot_bytes))
-        return Group(node, cards, cluster, rank, (fd, slot_bytes), timeout)
-    finally:
-        os.close(fd)
-
-
 def _reach(rank: int, attempt: "Future[_Result]") -> _Result:
     try:
         return attempt.result()
@@ -142,7 +121,36 @@ def _reach(rank: int, attempt: "Future[_Result]") -> _Result:
         ) from error
 
 
-def _unique_id(node: Node) -> str:
+def open_group(
+    node: Node,
+    cards: Sequence[Card],
+    rank: int,
+    timeout: float,
+    make: Callable[..., Group] = Group,
+    reach: Callable[[int, Future[Any]], Any] = _reach,
+) -> Group:
+    """Links up and shares memory. `reach` waits for an attempt that concerns a rank."""
+    cluster = membership.form_cluster(cards)
+    switchboard, mates = node.switchboard, cluster.island_of[rank].ranks
+    higher = (peer for peer in membership.neighbours(cluster, rank) if peer > rank)
+    for peer, dial in {
+        peer: switchboard.dial(cards[peer].contact, timeout) for peer in higher
+    }.items():
+        reach(peer, dial)
+    if node.device or len(mates) == 1:
+        return make(node, cards, cluster, rank, (-1, 0), timeout)
+    first = cards[mates[0]]
+    fd = reach(mates[0], switchboard.fetch(first.contact, first.nonce, timeout))
+    try:
+        # A slot has a lane of at least a cache line for each member.
+        slot_bytes = max(min(cards[mate].slot_bytes for mate in mates), 64 * len(mates))
+        os.ftruncate(fd, board_bytes(len(mates), slot_bytes))
+        return make(node, cards, cluster, rank, (fd, slot_bytes), timeout)
+    finally:
+        os.close(fd)
+
+
+def unique_id_of(node: Node) -> str:
     assert node.device is not None
     node.device.runtime.use_device(node.device.index)
     return node.device.library.unique_id().hex()
