@@ -1,0 +1,21 @@
+"""`hetccl store`: the membership store of elastic jobs."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+
+
+def store(
+    bind: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes a free one.")
+    ],
+) -> None:
+    """Serve the membership of elastic jobs, until interrupted."""
+    from hetccl.elastic.server import Server
+    from hetccl.elastic.store import parse_address
+
+    host, port = parse_address(bind)
+    with Server(host, port) as server, contextlib.suppress(KeyboardInterrupt):
+        print(f"tcp://{bind.rpartition(':')[0]}:{server.server_address[1]}", flush=True)
+        server.serve_forever()

@@ -1,0 +1,215 @@
+"""The public face of an elastic group."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from hetccl import launchers
+from hetccl.elastic import operations
+from hetccl.elastic.calls import Call
+from hetccl.elastic.plane import Plane
+from hetccl.elastic.records import MOST_RANKS, Rules, Timing
+from hetccl.elastic.session import LeftOutError, Session
+from hetccl.elastic.state import State
+from hetccl.engine.errors import PeerLostError, UsageError
+from hetccl.settings import DEFAULT_TIMEOUT
+
+_log = logging.getLogger("hetccl")
+_LONGEST_TIMEOUT = 7 * 24 * 3600.0
+
+
+class Result(NamedTuple):
+    """Every member that returns from a collective has the same first three."""
+
+    contributors: tuple[int, ...]
+    """The ids of the members whose inputs are in the result, in the order of their blocks."""
+    epoch: int
+    step: int
+    value: Any
+    """The array that was passed, or a new one if its size depends on the view."""
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.steps = 0
+
+    def state_dict(self) -> int:
+        return self.steps
+
+    def load_state_dict(self, steps: int) -> None:
+        self.steps = steps
+
+
+class ElasticGroup:
+    """A group whose collectives go on while members die, lag, leave and join.
+
+    Each call blocks until its outcome is agreed, and leaves its input alone until then. After
+    `UsageError` and `LeftOutError` the group can be used on. Any other error closes it.
+    """
+
+    _shards = 1
+    _replica: tuple[str, int] | None = None
+
+    def __init__(
+        self,
+        store: str,
+        *,
+        initial_ranks: int | None = None,
+        min_ranks: int = 1,
+        max_ranks: int = MOST_RANKS,
+        on_loss: str = "skip",
+        straggler_timeout: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Join the job in that store, or found it once `initial_ranks` have come.
+
+        A running job keeps its own rules. The objects in `state` are overwritten with the job's.
+        """
+        if initial_ranks is None:
+            _, size = launchers.place() or (0, 1)
+            initial_ranks = max(size, min_ranks)
+        _check(initial_ranks, min_ranks, max_ranks, on_loss, straggler_timeout, timeout)
+        rules = Rules(min_ranks, max_ranks, on_loss == "raise", straggler_timeout, self._shards)
+        self._progress, self._in_step, self._has_state = _Progress(), False, bool(state)
+        self._spare = operations.Spare()
+        everything = State({**(state or {}), "hetccl.steps": self._progress})
+        timing = Timing(min(timeout, _LONGEST_TIMEOUT))
+        self._session = Session(store, rules, initial_ranks, timing, everything, self._replica)
+        self._session.join()
+        self._pid = os.getpid()
+        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    @property
+    def id(self) -> int:
+        """No other process of the job ever has it. Founders count from 0."""
+        return self._session.member.seat.id
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """As last heard. Only a result's `contributors` are agreed."""
+        view = self._session.member.view
+        return tuple(seat.id for seat in view.seats) if view else ()
+
+    @property
+    def steps(self) -> int:
+        """How many the job has finished, and so the number of the next or the current one."""
+        return self._progress.steps - self._in_step
+
+    @property
+    def retries(self) -> int:
+        """How often this rank has had to run a collective again."""
+        return self._session.retries
+
+    def all_reduce(self, x: Any, op: str = "sum") -> Result:
+        """In place. `avg` divides by the number of contributors."""
+        return self._into(x, operations.all_reduce(x, op, self._session.node.device, self._spare))
+
+    def broadcast(self, x: Any, root: int | None = None) -> Result:
+        """From the member with that id, or by default from the oldest one.
+
+        If a root that was named has gone, every member raises `PeerLostError`, and can go on.
+        """
+        return self._into(x, operations.broadcast(x, root, self._session.node.device, self._spare))
+
+    def all_gather(self, x: Any) -> Result:
+        """The value is the contributors' `x`, stacked along a new first axis."""
+        return self._run(*operations.all_gather(x, self._session.node.device))
+
+    def reduce_scatter(self, x: Any, op: str = "sum") -> Result:
+        """The value is this member's rows of the reduction. The last member gets any left over."""
+        return self._run(*operations.reduce_scatter(x, op, self._session.node.device))
+
+    def barrier(self) -> Result:
+        return self._run("barrier()", lambda plane: None)
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[int]:
+        """Makes one step of the collectives inside, which are otherwise a step each.
+
+        Members join and drain only on entering, which waits for all and gives the step's number.
+        """
+        if self._in_step:
+            raise UsageError("steps do not nest; leave this one first")
+        while True:
+            try:
+                number = self._run("step()", lambda plane: None).step
+                break
+            except LeftOutError as error:  # Nothing of the step has been done yet.
+                _log.warning("%s", error)
+        self._in_step = True
+        try:
+            yield number
+        finally:
+            self._in_step = False
+
+    def drain(self) -> None:
+        """Leave instead of beginning the next step, which raises `Drained`. Any thread may ask."""
+        self._session.draining = True
+
+    def close(self) -> None:
+        """Leave now. Between steps that costs the others no retry."""
+        self._session.close()
+        self._spare.array = None
+        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._session.close(error)
+        self.close()
+
+    def _on_sigterm(self, number: int, _: object) -> None:
+        if os.getpid() == self._pid and not self._session.member.error:
+            return self.drain()
+        signal.signal(number, signal.SIG_DFL)  # A forked worker, or a rank that has left.
+        signal.raise_signal(number)
+
+    def _run(self, signature: str, body: Callable[[Plane], Any]) -> Result:
+        begins = not self._in_step
+        if self._in_step and self._session.is_out_of_step:
+            raise LeftOutError("this rank was left out of the step; leave it, and begin the next")
+        if self._has_state and self._session.is_out_of_step:
+            self._session.join()
+            raise LeftOutError("this rank is back, with a newer state than its input was made from")
+        value, view = self._session.run(signature, body, Call(begins), may_drain=begins)
+        self._progress.steps += begins
+        seats = (seat for seat in view.seats if seat.shard == self._session.member.seat.shard)
+        return Result(tuple(seat.id for seat in seats), view.epoch, self.steps - begins, value)
+
+    def _into(self, x: Any, operation: operations.Operation) -> Result:
+        result = self._run(*operation)
+        if result.value is None:
+            raise PeerLostError(f"the root of {operation.signature} is not a member any more")
+        operations.overwrite(x, result.value)
+        self._spare.array = result.value
+        return result._replace(value=x)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _check(
+    initial: int, least: int, most: int, on_loss: str, straggler: float | None, timeout: float
+) -> None:
+    if not 1 <= least <= initial <= most <= MOST_RANKS:
+        raise UsageError(
+            f"min_ranks, initial_ranks and max_ranks are {least}, {initial} and {most}; give them "
+            f"in rising order, from 1 to {MOST_RANKS}"
+        )
+    if on_loss not in ("skip", "raise"):
+        raise UsageError(f"on_loss is {on_loss!r}; use 'skip' or 'raise'")
+    if not timeout >= 1:
+        raise UsageError(f"the timeout is {timeout}; give 1 second or more")
+    if straggler is not None and not 0 < straggler < timeout:
+        raise UsageError(
+            f"straggler_timeout is {straggler}; give seconds between 0 and {timeout:g}"
+        )

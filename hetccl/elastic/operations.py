@@ -1,0 +1,138 @@
+"""Each collective as a function of the view. It reads the input, and makes a new array.
+
+Arguments are checked here, before the other members hear of the call.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hetccl.arrays import copy_tensor, describe
+from hetccl.device import Device
+from hetccl.elastic.plane import Plane
+from hetccl.engine.datatypes import Op
+from hetccl.engine.errors import UsageError
+from hetccl.topology.collective import Collective, Kind
+
+
+class Operation(NamedTuple):
+    signature: str
+    body: Callable[[Plane], Any]
+
+
+class Spare:
+    """The last in-place collective's array, kept for the next, since fresh pages are slow."""
+
+    array: Any = None
+
+    def take(self, like: Any) -> Any:
+        array, self.array = self.array, None
+        if array is not None and _form(array) == _form(like):
+            return array
+        del array  # So that there are never two.
+        return _empty(like, like.shape)
+
+
+def _form(x: Any) -> object:
+    return str(x.dtype), x.shape, str(getattr(x, "device", ""))
+
+
+def all_reduce(x: Any, op: str, device: Device | None, spare: Spare) -> Operation:
+    x, signature = _checked(Kind.ALL_REDUCE, x, device, True, op)
+
+    def body(plane: Plane) -> Any:
+        plane.comm.all_reduce(x, op, out=(out := spare.take(x)))
+        return out
+
+    return Operation(signature, body)
+
+
+def broadcast(x: Any, root: int | None, device: Device | None, spare: Spare) -> Operation:
+    x, signature = _checked(Kind.BROADCAST, x, device, True, root=root)
+
+    def body(plane: Plane) -> Any:
+        ids = [seat.id for seat in plane.column]
+        if root is not None and root not in ids:
+            return None
+        place = 0 if root is None else ids.index(root)
+        plane.comm.broadcast(x, place, out=(out := spare.take(x)))
+        return out
+
+    return Operation(signature, body)
+
+
+def all_gather(x: Any, device: Device | None) -> Operation:
+    x, signature = _checked(Kind.ALL_GATHER, x, device, False)
+
+    def body(plane: Plane) -> Any:
+        plane.comm.all_gather(out := _empty(x, (plane.comm.size, *x.shape)), x)
+        return out
+
+    return Operation(signature, body)
+
+
+def reduce_scatter(x: Any, op: str, device: Device | None) -> Operation:
+    x, signature = _checked(Kind.REDUCE_SCATTER, x, device, False, op)
+    if not x.ndim:
+        raise UsageError("reduce_scatter splits the first axis; give the array one")
+
+    def body(plane: Plane) -> Any:
+        comm, last = plane.comm, plane.comm.size - 1
+        rows, extra = divmod(len(x), comm.size)
+        out = _empty(x, (rows + extra * (comm.rank == last), *x.shape[1:]))
+        comm.reduce_scatter(out[:rows], x[: rows * comm.size], op)
+        if extra:
+            comm.reduce(x[rows * comm.size :], last, op, out=out[rows:])
+        return out
+
+    return Operation(f"{signature} of {len(x)} rows", body)
+
+
+def overwrite(x: Any, value: Any) -> None:
+    if isinstance(x, np.ndarray):
+        np.copyto(x, value)
+    else:
+        copy_tensor(_usable(x), value)
+
+
+def _usable(x: Any) -> Any:
+    """As numpy's or torch's, on the same memory."""
+    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__"):
+        return x
+    import torch
+
+    return x.detach() if isinstance(x, torch.Tensor) else torch.from_dlpack(x)
+
+
+def _empty(like: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, like.dtype)
+    return like.new_empty(shape)
+
+
+def _checked(
+    kind: Kind,
+    x: Any,
+    device: Device | None,
+    writes: bool,
+    op: str | None = None,
+    root: int | None = None,
+) -> tuple[Any, str]:
+    if op is not None and op not in [*Op]:
+        raise UsageError(f"{op!r} is not an operation; use one of {', '.join(Op)}")
+    array = describe(x := _usable(x), device, writes)
+    root = None if root is None else operator.index(root)
+    call = Collective(kind, array.dtype, array.elements, Op(op) if op else None, root)
+    _ = call.reduction  # Raises if the type lacks the operation.
+    if array.stream and not array.on_host:
+        await_device(x)
+    return x, call.signature
+
+
+def await_device(x: Any) -> None:
+    """So that a rank whose device is late is late at the gate, where stragglers are told apart."""
+    import torch
+
+    torch.accelerator.current_stream(x.device).synchronize()

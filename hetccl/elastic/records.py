@@ -1,0 +1,158 @@
+"""What a job keeps in its store: one view, changed by compare-and-swap, and a note a process."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+FORMAT = 1
+"""Of these records, and of the state that a newcomer is sent."""
+MOST_RANKS = 256
+
+
+class Rules(NamedTuple):
+    """The founders'. Those who join later take them from the view."""
+
+    min_ranks: int
+    max_ranks: int
+    raises: bool = False
+    straggler: float | None = None
+    shards: int = 1
+
+
+class Timing(NamedTuple):
+    """In seconds. All follow from the one timeout."""
+
+    timeout: float
+
+    @property
+    def heartbeat(self) -> float:
+        """A process whose note stands still for this long is lost."""
+        return min(self.timeout / 10, 10.0)
+
+    @property
+    def beat(self) -> float:
+        return self.heartbeat / 8
+
+    def poll(self, ranks: int) -> float:
+        return min(0.1 * max(1, ranks / 8), self.beat)
+
+
+class Seat(NamedTuple):
+    """A process, as a view lists it."""
+
+    name: str
+    """Its note's key, which no other process ever has."""
+    replica: str
+    """Equal for the shards of one model, which come and go together."""
+    shard: int = 0
+    island: str = ""
+    """Equal for ranks that share a vendor's communicator. Empty on a `cpu` rank."""
+    card: str = ""
+    """How to reach it. Each card is used in one view at most."""
+    id: int = -1
+    fresh: bool = True
+    """It has yet to get the job's state."""
+
+
+class Why(StrEnum):
+    JOINED = "joined"
+    LEFT = "left"
+    FAILED = "failed"
+    DIED = "died"
+    SILENT = "fell silent"
+    CUT_OFF = "was cut off"
+    HUNG = "made no call"
+    LATE = "was late"
+    ISLAND = "sat out with its island"
+    REPLICA = "went with its replica"
+    STATELESS = "had nobody left to get the state from"
+
+    @property
+    def is_loss(self) -> bool:
+        return self in (Why.FAILED, Why.DIED, Why.SILENT, Why.CUT_OFF, Why.HUNG)
+
+
+class Change(NamedTuple):
+    epoch: int
+    done: int
+    """The verdict on the epoch before: this many collectives stand, and any later one is void."""
+    events: tuple[tuple[int, Why], ...]
+
+    def describe(self) -> str:
+        said = [f"member {member} {why}" for member, why in self.events]
+        return ", ".join(said) or "the same members linked up again"
+
+
+class View(NamedTuple):
+    job: str
+    terms: str
+    """What a newcomer's state must look like."""
+    rules: Rules
+    seats: tuple[Seat, ...]
+    next_id: int
+    history: tuple[Change, ...]
+    """The latest changes. The last one made this view."""
+
+    @property
+    def epoch(self) -> int:
+        return self.history[-1].epoch
+
+    @property
+    def done(self) -> int:
+        return self.history[-1].done
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.job, self.epoch
+
+    @property
+    def is_short(self) -> bool:
+        return len(self.seats) < self.rules.min_ranks
+
+    def newcomers(self, done: int) -> set[int]:
+        """The members that joined a running job, if it has done nothing since."""
+        events = (event for c in self.history if c.done == done > 0 for event in c.events)
+        return {member for member, why in events if why is Why.JOINED} & {s.id for s in self.seats}
+
+    def seat(self, name: str) -> Seat | None:
+        return next((seat for seat in self.seats if seat.name == name), None)
+
+
+class Status(StrEnum):
+    IN = "in"
+    OUT = "out"
+    APPLYING = "applying"
+    LEFT = "left"
+    FAILED = "failed"
+
+
+class Note(NamedTuple):
+    """What a process says of itself."""
+
+    seat: Seat
+    terms: str
+    status: Status
+    view: tuple[str, int] | None = None
+    """The latest that it has seen."""
+    reach: int = 0
+    """How many collectives it has the result of, counting one that awaits its verdict."""
+    ready: str | None = None
+    """Set once its engine knows the view, to what it tells the others of its communicators."""
+    stopped: bool = False
+    """A promise to vote no more in the view. From then on `reach` and `seat.fresh` are final."""
+    calling: bool = False
+    boundary: bool = False
+    """It is in the call of collective number `reach`, and that begins a step."""
+    overdue: bool = False
+    """It has waited too long: a member for a straggler, an applicant for its island."""
+    suspects: tuple[str, ...] = ()
+    unreachable: tuple[str, ...] = ()
+    surveyed: bool = False
+    """It has dialled every member, so `unreachable` is complete."""
+    beat: float = 0.0
+
+    @property
+    def news(self) -> object:
+        """When this changes, others are waiting to hear. No collective changes it."""
+        if self.stopped or self.status is not Status.IN:
+            return self._replace(beat=0.0)
+        return self.view, self.ready

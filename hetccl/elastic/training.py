@@ -1,0 +1,220 @@
+"""Data-parallel training on an elastic group: every step is the step on its whole global batch.
+
+A step is one round or more. In each, the members say which samples their gradients hold. If that is
+the whole batch, they add the gradients up. If not, they share out what is missing, and go again.
+"""
+
+import functools
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from hetccl.elastic import gradients
+from hetccl.elastic.calls import Call
+from hetccl.elastic.group import ElasticGroup
+from hetccl.elastic.operations import await_device
+from hetccl.elastic.plane import Plane
+from hetccl.elastic.session import Drained, LeftOutError, new_name
+from hetccl.engine.errors import MismatchError, UsageError
+from hetccl.training import Capacity, Sampler, split_batch
+
+_log = logging.getLogger("hetccl")
+_TIMINGS = 5
+
+Loss = Callable[[list[int]], torch.Tensor | tuple[torch.Tensor, int]]
+"""From samples' indices to the sum of their losses, and its number of terms if not one a sample."""
+
+
+class Step(NamedTuple):
+    number: int
+    loss: float
+    """The mean over the global batch."""
+    terms: int
+    shares: dict[int, int]
+    """How many samples each member took, by id."""
+
+
+class _Tally(NamedTuple):
+    """What a replica has done in this step."""
+
+    samples: float = 0
+    terms: float = 0
+    loss: float = 0
+    speed: float = 0
+    leaving: float = 0
+
+
+class _Round(NamedTuple):
+    tallies: dict[int, _Tally]
+    missing: list[int]
+    sums: gradients.Sums
+
+
+class ElasticTrainer(ElasticGroup):
+    """Takes the place of DDP, or of HSDP's replica dimension if FSDP2 has sharded the model.
+
+    Members join and drain only in `backward`, so a newcomer must call that before any collective.
+    """
+
+    def __init__(
+        self,
+        store: str,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        samples: int,
+        global_batch: int,
+        micro_batch: int | None = None,
+        seed: int = 0,
+        start: int = 0,
+        speed: float | None = None,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """`start` is the step of a restored checkpoint. `options` are those of `ElasticGroup`."""
+        if micro_batch is not None and micro_batch < 1:
+            raise UsageError(f"micro_batch is {micro_batch}; give at least 1 sample, or None")
+        self.sampler = Sampler(samples, global_batch, [Capacity(speed or 1)], rank=0, seed=seed)
+        self.sampler.step = start
+        self._scale = global_batch
+        """Sums of losses are divided by this, to keep their gradients in the usual range."""
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._micro_batch, self._speed = micro_batch or global_batch, speed
+        self._timings = deque[float](maxlen=_TIMINGS)
+        self._team: dict[int, _Tally] = {}
+        """Who was in the last round. It is empty on a newcomer, which so takes no share."""
+        self._shard_group = _shard_group(self._parameters)
+        if self._shard_group:
+            self._form_replica(self._shard_group)
+        order = f"{samples} samples in batches of {global_batch} by seed {seed}"
+        everything = {"model": model, "optimizer": optimizer, order: self.sampler}
+        super().__init__(store, state={**everything, **(state or {})}, **options)
+        self._in_step = True
+
+    @property
+    def steps(self) -> int:
+        return self.sampler.step
+
+    def backward(self, loss: Loss) -> Step:
+        """Sets each `grad` to that of the mean loss on the next global batch, on all members.
+
+        A member that is left out rejoins in here, and returns from the step that the job is at.
+        """
+        if self.id in self._team and self._team[self.id].leaving:
+            self.close()
+            raise Drained(0)
+        try:
+            while True:
+                if self._session.is_out_of_step:
+                    self._team = {}
+                    self._timings.clear()
+                    self._session.join()
+                try:
+                    return self._step(loss)
+                except LeftOutError as error:
+                    _log.warning("%s", error)
+        except BaseException as error:
+            self._session.close(error)  # Or the others would wait for its share.
+            raise
+
+    def _step(self, loss: Loss) -> Step:
+        batch, tally = self.sampler.batch(self.steps), _Tally(speed=self._speed or 0)
+        held, missing = np.zeros(len(batch), np.int32), [*range(len(batch))]
+        for parameter in self._parameters:
+            parameter.grad = None
+        while missing:
+            places = self._share(missing) if self._team else []
+            if self._team:
+                held[places] = 1
+                tally = self._compute(loss, [batch[place] for place in places], tally)
+            signature = f"backward() of step {self.steps}"
+            body = functools.partial(self._round, tally, held)
+            call = Call(boundary=True, early=not places)
+            (self._team, missing, sums), _ = self._session.run(
+                signature, body, call, may_drain=False
+            )
+        terms = sum(tally.terms for tally in self._team.values())
+        gradients.store(sums, self._scale / max(terms, 1))
+        self.sampler.step += 1
+        mean = sum(tally.loss for tally in self._team.values()) / max(terms, 1)
+        shares = {member: int(tally.samples) for member, tally in self._team.items()}
+        return Step(self.steps - 1, mean, int(terms), shares)
+
+    def _share(self, places: list[int]) -> list[int]:
+        """All members of the last round work out the same split."""
+        staying = {member: t for member, t in self._team.items() if not t.leaving} or self._team
+        usual = statistics.median([t.speed for t in staying.values() if t.speed] or [1.0])
+        counts = split_batch(len(places), [Capacity(t.speed or usual) for t in staying.values()])
+        start = sum(n for member, n in zip(staying, counts, strict=True) if member < self.id)
+        return places[start:][: dict(zip(staying, counts, strict=True)).get(self.id, 0)]
+
+    def _compute(self, loss: Loss, indices: list[int], before: _Tally) -> _Tally:
+        start = time.perf_counter()
+        terms, total = self._accumulate(loss, indices)
+        numbers = [terms, total, time.perf_counter() - start, self._session.draining]
+        if self._shard_group:
+            device = self._parameters[0].device  # Not every device has float64.
+            sums = torch.tensor(numbers, dtype=torch.float64 if device.type == "cpu" else None)
+            dist.all_reduce(sums := sums.to(device), group=self._shard_group)
+            numbers = sums.tolist()
+        terms, total, seconds, leaving = numbers
+        if indices:
+            self._timings.append(len(indices) * self._shards / seconds)
+        elif self._timings:  # So that one that was slow once is tried again.
+            self._timings.popleft()
+        speed = self._speed or statistics.median(self._timings or [0.0])
+        samples = before.samples + len(indices)
+        return _Tally(samples, before.terms + terms, before.loss + total, speed, leaving)
+
+    def _accumulate(self, loss: Loss, indices: list[int]) -> tuple[float, float]:
+        """FSDP2 needs as many passes of every shard, so one with no sample runs a stand-in."""
+        shard, size = self._session.member.seat.shard, self._micro_batch * self._shards
+        terms, losses = 0, list[torch.Tensor]()
+        for start in range(0, len(indices), size):
+            own = indices[start : start + size][shard :: self._shards]
+            value = loss(own or indices[:1])
+            value, count = value if isinstance(value, tuple) else (value, len(own))
+            (value * (bool(own) * self._shards / self._scale)).backward()  # FSDP2 averages.
+            if own:
+                terms += int(count)
+                losses.append(value.detach())
+        if not self._parameters[0].is_cpu:
+            await_device(self._parameters[0])
+        return terms, sum(map(float, losses))
+
+    def _round(self, tally: _Tally, held: np.ndarray[Any, Any], plane: Plane) -> _Round:
+        comm, table = plane.comm, np.empty((plane.comm.size, len(tally)))
+        comm.all_gather(table, np.array(tally, np.float64))
+        used = [parameter.grad is not None for parameter in self._parameters]
+        comm.all_reduce(counts := np.concatenate([held, used], dtype=np.int32))
+        holders, users = np.split(counts, [len(held)])
+        if holders.max() > 1:
+            raise MismatchError("two members took the same sample; all must run the same loop")
+        rows = zip(plane.column, table.tolist(), strict=True)
+        missing = np.flatnonzero(holders == 0).tolist()
+        wanted = [p for p, n in zip(self._parameters, users, strict=True) if n and not missing]
+        tallies = {seat.id: _Tally(*row) for seat, row in rows}
+        return _Round(tallies, missing, gradients.add_up(comm, wanted))
+
+    def _form_replica(self, group: dist.ProcessGroup) -> None:
+        name = torch.frombuffer(bytearray(new_name().encode()), dtype=torch.uint8)
+        dist.broadcast(name := name.to(self._parameters[0].device), group=group, group_src=0)
+        self._shards, self._replica = group.size(), (bytes(name.tolist()).decode(), group.rank())
+
+
+def _shard_group(parameters: Sequence[Any]) -> dist.ProcessGroup | None:
+    meshes = {getattr(parameter, "device_mesh", None) for parameter in parameters}
+    if len(meshes) != 1 or any(mesh and mesh.ndim > 1 for mesh in meshes):
+        raise UsageError(
+            "the model needs parameters to train, either all plain or all sharded on one mesh of "
+            "one dimension; the elastic group is the replica dimension, so shard only in a replica"
+        )
+    mesh = meshes.pop()
+    return None if mesh is None else mesh.get_group()
