@@ -8,6 +8,8 @@ import typer
 
 from hetccl.cli.bench import bench
 from hetccl.cli.doctor import doctor
+from hetccl.cli.status import status
+from hetccl.cli.store import store
 from hetccl.engine.errors import HetcclError, UsageError
 
 app = typer.Typer(
@@ -17,6 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench)
+app.command()(status)
+app.command()(store)
 app.command()(doctor)
 
 

@@ -9,6 +9,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from hetccl.communicator import Communicator
+    from hetccl.elastic import ElasticGroup
     from hetccl.engine.errors import (
         DeadlineError,
         HetcclError,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Communicator",
     "DeadlineError",
+    "ElasticGroup",
     "HetcclError",
     "MismatchError",
     "PeerLostError",
@@ -29,7 +31,7 @@ __all__ = [
     "VendorError",
     "Work",
 ]
-_HOMES = {"Communicator": "communicator", "Work": "work"}
+_HOMES = {"Communicator": "communicator", "ElasticGroup": "elastic", "Work": "work"}
 
 
 def __getattr__(name: str) -> object:
