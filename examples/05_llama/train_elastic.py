@@ -1,0 +1,107 @@
+"""The same fine-tune, on ranks that may die, lag, leave and join while it runs."""
+
+import hashlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import checkpoints
+import corpus
+import llama
+import torch
+import torch.distributed as dist
+import transformers
+import typer
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from typer import Argument, Option
+
+import hetccl
+from hetccl import training
+from hetccl.elastic.training import ElasticTrainer
+
+
+def main(
+    text: Annotated[Path, Argument(exists=True, dir_okay=False, help="UTF-8, on every host.")],
+    store: Annotated[str, Option(help="tcp://HOST:PORT of `hetccl store`, or etcd://HOST:PORT.")],
+    ranks: Annotated[int, Option(min=1, help="How many must have come before it starts.")] = 1,
+    min_ranks: Annotated[int, Option(min=1, help="With fewer, it waits for more.")] = 1,
+    shard: Annotated[bool, Option(help="Each torchrun is a replica, sharded by FSDP2.")] = False,
+    model: Annotated[
+        str, Option(help=f"A hub name, a folder, or '{llama.TINY}' for a small random model.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    output: Annotated[
+        Path, Option(help="The oldest member saves here, and a new job goes on from there.")
+    ] = Path("llama-output"),
+    batch: Annotated[int, Option(min=1, help="Rows a step, however many ranks there are.")] = 16,
+    limit: Annotated[int | None, Option(min=1, help="The most rows in one pass.")] = None,
+    length: Annotated[int, Option(min=1, help="Tokens a row.")] = 256,
+    steps: Annotated[int | None, Option(min=1, help="In all. By default, one epoch.")] = None,
+    lr: Annotated[float, Option(min=0, help="The learning rate.")] = 1e-4,
+    save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 100,
+) -> None:
+    """Fine-tune a Llama on a text file. Start it once for each device, at any time."""
+    if shard:  # torch's group is one replica, so that no other replica's death breaks it.
+        dist.init_process_group("hetccl")
+    else:
+        dist.init_process_group("hetccl", store=dist.HashStore(), rank=0, world_size=1)
+    device = training.local_device()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+
+    network, tokenizer = llama.load(model)
+    rows = corpus.rows(corpus.read(text), tokenizer, length)
+    tokens = hashlib.sha256(rows.numpy().tobytes()).hexdigest()[:16]
+    run = {"tokens": tokens, "length": length, "model": model}
+    if shard:
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for module in (*network.model.layers, network):
+            fully_shard(module, mesh=mesh)
+    else:
+        network.to(device)
+    optimizer = torch.optim.AdamW(network.parameters())
+    checkpoints.restore(
+        output, run, network, optimizer, saved := training.Sampler(len(rows), batch)
+    )
+    optimizer.param_groups[0]["lr"] = lr
+    steps = steps or saved.steps_per_epoch
+
+    def loss(indices: list[int]) -> tuple[Tensor, int]:
+        own = rows[indices]
+        return llama.summed_loss(network, own.to(device)), int(llama.count_tokens(own))
+
+    with ElasticTrainer(
+        store,
+        network,
+        optimizer,
+        samples=len(rows),
+        global_batch=batch,
+        micro_batch=limit,
+        start=saved.step,
+        initial_ranks=max(ranks, min_ranks),
+        min_ranks=min_ranks,
+        state={f"tokens {tokens}": torch.empty(0)},  # So that one with another text is refused.
+    ) as trainer:
+        is_oldest = False
+        while trainer.steps < steps:
+            step = trainer.backward(loss)
+            nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+            optimizer.step()
+            if dist.get_rank() == 0:
+                print(f"step {trainer.steps}: loss {step.loss:.4f}, rows {step.shares}", flush=True)
+            is_oldest = trainer.id == min(step.shares)
+            if is_oldest and (trainer.steps % save_every == 0 or trainer.steps == steps):
+                checkpoints.save(output, run, network, optimizer, trainer.sampler)
+    if is_oldest:
+        checkpoints.export(output / "model", network, tokenizer)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(main)
+    try:
+        app()
+    except (hetccl.HetcclError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
