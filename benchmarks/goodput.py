@@ -1,0 +1,153 @@
+"""The same training loop under the same faults. Arguments: some of hetccl, torchrun and torchft."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch._dynamo  # noqa: F401  (Each worker's optimizer would import it.)
+from goodput_worker import DETECTION, LIGHTHOUSE_PORT, RANKS
+from goodput_worker import main as worker_main
+from switch import HUB, STORE, Switch, switch
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torchft.coordination import LighthouseServer
+
+from hetccl.elastic.server import Server
+from hetccl.elastic.store import parse_address
+
+CALM_SECONDS, APART_SECONDS, OUTAGE_SECONDS = 10, 15, 6
+FAULTS = (("kill", 1), ("stop", 2), ("unplug", 3), ("kill", 0))
+_FORK = multiprocessing.get_context("fork")  # So that no restart pays for importing torch.
+
+
+class Line(NamedTuple):
+    at: float
+    rank: int
+    pid: int
+    step: int
+    samples: int
+
+
+def serve(system: str, network: Switch, folder: Path) -> None:
+    """What each system runs beside its ranks."""
+    network.hub.enter()
+    if system == "hetccl":
+        Server(*parse_address(STORE.removeprefix("tcp://"))).serve_forever()
+    elif system == "torchft":
+        _ = LighthouseServer(f"{HUB}:{LIGHTHOUSE_PORT}", 1, 100, 10, DETECTION.seconds * 1000)
+        signal.pause()
+    else:  # torchrun's own agent, called as a function so that it can fork.
+        place = {"rdzv_endpoint": f"{HUB}:29500", "rdzv_configs": {"rank": 0}, "local_addr": HUB}
+        options: dict[str, Any] = {**place, "rdzv_backend": "static", "start_method": "fork"}
+        config = LaunchConfig(1, 1, RANKS, run_id="goodput", max_restarts=99, **options)
+        with contextlib.suppress(SignalException):
+            elastic_launch(config, worker_main)(system, folder, network.hosts)
+
+
+class Job:
+    """torchrun restarts all its workers. For the others, this restarts the one that ended."""
+
+    def __init__(self, system: str, network: Switch, folder: Path) -> None:
+        self.network, self.folder, self.system = network, folder, system
+        self.workers: dict[int, Any] = {}
+        self.ranks = range(0 if system == "torchrun" else RANKS)
+        (folder / "log").touch()
+        self.server = _FORK.Process(target=serve, args=(system, network, folder))
+        self.server.start()
+
+    def lines(self) -> list[Line]:
+        rows = map(str.split, (self.folder / "log").read_text().split("\n")[:-1])
+        return [Line(float(at), *map(int, rest)) for at, *rest in rows]
+
+    def tend(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and not until():
+            for rank in self.ranks:
+                if rank not in self.workers or not self.workers[rank].is_alive():
+                    arguments = self.system, self.folder, self.network.hosts, rank
+                    self.workers[rank] = _FORK.Process(target=worker_main, args=arguments)
+                    self.workers[rank].start()
+            time.sleep(0.05)
+
+    def is_whole(self) -> bool:
+        recent = time.monotonic() - 2
+        return len({line.rank for line in self.lines() if line.at > recent}) == RANKS
+
+    def strike(self, kind: str, rank: int) -> None:
+        pid = [line.pid for line in self.lines() if line.rank == rank][-1]
+        with contextlib.suppress(ProcessLookupError):
+            if kind == "kill":
+                os.kill(pid, signal.SIGKILL)
+            elif kind == "stop":
+                os.kill(pid, signal.SIGSTOP)
+                self.tend(OUTAGE_SECONDS)
+                os.kill(pid, signal.SIGCONT)
+            else:
+                self.network.plug(rank, False)
+                self.tend(OUTAGE_SECONDS)
+                self.network.plug(rank, True)
+
+    def close(self) -> None:
+        for worker in self.workers.values():
+            worker.kill()
+            worker.join()
+        self.server.terminate()
+        self.server.join()
+
+
+def measure(job: Job) -> str:
+    job.tend(60, job.is_whole)
+    job.tend(3)
+    marks, survived = [time.monotonic()], 0
+    job.tend(CALM_SECONDS)
+    for kind, rank in FAULTS:
+        marks.append(time.monotonic())
+        job.strike(kind, rank)
+        job.tend(marks[-1] + APART_SECONDS - time.monotonic())
+        survived += job.is_whole()
+    marks.append(time.monotonic())
+    # A step that is done again, after a restart, counts the first time only.
+    firsts = [*{line.step: line for line in reversed(job.lines())}.values()]
+
+    def rate(start: float, end: float) -> float:
+        return sum(line.samples for line in firsts if start <= line.at < end) / (end - start)
+
+    def stall(start: float, end: float) -> float:
+        times = sorted([start, end, *(line.at for line in firsts if start <= line.at < end)])
+        return max(after - before for before, after in itertools.pairwise(times))
+
+    stalls = " | ".join(f"{stall(*span):.1f}" for span in itertools.pairwise(marks[1:]))
+    calm, stormy = rate(marks[0], marks[1]), rate(marks[1], marks[-1])
+    return (
+        f"{survived} of {len(FAULTS)} | {calm:.0f} | {stormy:.0f} | {stormy / calm:.0%} | {stalls}"
+    )
+
+
+def run(system: str) -> str:
+    with (
+        switch(RANKS) as network,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Job(system, network, Path(folder))) as job,
+    ):
+        return measure(job)
+
+
+if __name__ == "__main__":
+    systems = ("hetccl", "torchft", "torchrun")
+    if unknown := set(sys.argv[1:]) - set(systems):
+        sys.exit(f"there is no system {unknown.pop()!r}; use some of {', '.join(systems)}")
+    os.environ.update(HETCCL_SOCKET_IFNAME="rail0", GLOO_SOCKET_IFNAME="rail0", no_proxy="*")
+    os.environ.update(HETCCL_VENDOR="cpu")
+    faults = " | ".join(f"Stall, {kind} {rank}" for kind, rank in FAULTS)
+    print(f"| System | Survived | Samples/s, calm | With faults | Goodput | {faults} |")
+    print("|---" * (5 + len(FAULTS)) + "|")
+    for name in sys.argv[1:] or systems:
+        print(f"| {name} | {run(name)} |", flush=True)
