@@ -1,0 +1,141 @@
+"""The protocol's state machine, under faults that real processes could not be made to meet."""
+
+import os
+
+import pytest
+from simulator import Fault, Scenario, Simulation, random_scenario
+
+from hetccl.elastic import succession
+from hetccl.elastic.calls import Task
+from hetccl.elastic.member import Member
+from hetccl.elastic.records import Rules, Why
+
+RUNS = int(os.environ.get("SIMULATIONS", "2000"))
+
+
+def _run(scenario, member_class=Member):
+    try:
+        return Simulation(scenario, member_class).run()
+    except AssertionError as error:
+        error.add_note(repr(scenario))
+        raise
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_random_faults(part):
+    seen, finished, seeds = set(), 0, range(part * RUNS // 4, (part + 1) * RUNS // 4)
+    for seed in seeds:
+        world = _run(random_scenario(seed))
+        seen |= world.seen
+        finished += len(world.results) == world.scenario.collectives
+    assert seen >= {*Why, "left out", "came back"} - {Why.HUNG, Why.STATELESS, Why.FAILED}
+    assert finished > 0.85 * len(seeds)
+
+
+@pytest.mark.parametrize("kind", ["crash", "pause", "isolate", "split"])
+def test_a_fault_at_every_message(kind):
+    calm = Scenario(1, 3, Rules(1, 3), collectives=2)
+    for message in range(_run(calm).messages):
+        for on_sender in (True, False):
+            world = _run(calm._replace(faults=(Fault(message, kind, on_sender, 1.2),)))
+            assert len(world.results) == 2
+
+
+def test_a_crash_at_every_message_of_a_join():
+    calm, seen = Scenario(1, 1, Rules(1, 2), (Fault(0, "join"),), collectives=12), set()
+    assert len(_run(calm).results[-1][1]) == 2
+    for message in range(_run(calm).messages):
+        seen |= _run(calm._replace(faults=(*calm.faults, Fault(message, "crash")))).seen
+    assert Why.STATELESS in seen
+
+
+def test_a_member_that_never_calls_is_dropped_at_the_timeout():
+    world = _run(Scenario(0, 3, Rules(1, 3), (Fault(50, "lag", seconds=30),)))
+    assert Why.HUNG in world.seen and len(world.results[-1][1]) == 2
+
+
+def test_a_spare_ends_with_its_job():
+    world = _run(Scenario(0, 1, Rules(1, 1), (Fault(0, "join"),), 250))
+    assert "ended before this rank was admitted" in str(world.processes["p01"].member.error)
+
+
+def test_joining_and_draining_never_cost_a_retry():
+    for seed in range(100):
+        world = _run(random_scenario(seed, ("join", "drain")))
+        assert max(world.runs.values(), default=1) == 1
+
+
+def test_a_seed_fixes_the_run():
+    first, second = (_run(random_scenario(7)) for _ in range(2))
+    assert (first.results, first.now, first.view) == (second.results, second.now, second.view)
+
+
+class ReturnsWithoutTheVote(Member):
+    def finished(self, now, ready=""):
+        super().finished(now, ready)
+        if self._stage is Task.COMMIT:
+            super().finished(now)
+
+
+class ForgetsWhatItHolds(Member):
+    def note(self, beat):
+        return super().note(beat)._replace(reach=self.done)
+
+
+class VotesAfterItsReport(Member):
+    broken = None
+
+    def runs(self, key):
+        is_running = self._stage in (Task.RUN, Task.COMMIT) and self.broken != key
+        return super().runs(key) or (is_running and self.view.key == key)
+
+    def failed(self, suspects=()):
+        self.broken = self.view.key
+        super().failed(suspects)
+
+    def note(self, beat):
+        note = super().note(beat)
+        if not self.stopped:
+            self.reported = note.reach
+        return note._replace(reach=self.reported)
+
+    def _choose(self, now):
+        task = super()._choose(now)
+        return self._stage if task is Task.WAIT and self.held and self.runs(self.view.key) else task
+
+
+class JoinsAnywhere(Member):
+    def call(self, now, call):
+        super().call(now, call._replace(boundary=True))
+
+
+class IgnoresSilence(Member):
+    def observe(self, view, notes, now):
+        self.sight.is_silent = lambda name: False
+        return super().observe(view, notes, now)
+
+
+def _explore(member_class=Member):
+    for seed in range(2000):
+        _run(random_scenario(seed), member_class)
+
+
+@pytest.mark.parametrize(
+    ("planted", "symptom"),
+    [
+        (ReturnsWithoutTheVote, "is void"),
+        (ForgetsWhatItHolds, "is void"),
+        (VotesAfterItsReport, "is void|disagree"),
+        (JoinsAnywhere, "inside a step"),
+        (IgnoresSilence, "did not recover|hangs"),
+    ],
+)
+def test_a_planted_bug_is_caught(planted, symptom):
+    with pytest.raises(AssertionError, match=symptom):
+        _explore(planted)
+
+
+def test_a_verdict_of_the_furthest_member_is_caught(monkeypatch):
+    monkeypatch.setattr(succession, "verdict", lambda notes: max(note.reach for note in notes))
+    with pytest.raises(AssertionError, match=r"lost count|hangs"):
+        _explore()

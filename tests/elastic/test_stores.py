@@ -1,0 +1,214 @@
+"""The control plane: the embedded store, a real etcd cluster, their commands, and their losses."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+
+import jobs
+import pytest
+from members import TIMEOUT, applicants, checked_sum, die, found, serving, until
+from scripts import finish, free_port, start
+
+import hetccl
+from hetccl.elastic.agent import Agent
+from hetccl.elastic.store import PATH, Store
+
+
+def _post(port, path, body="{}"):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as server:
+        server.request("POST", path, body)
+        response = server.getresponse()
+        return response.status, response.read()
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    """Three members. Gives the URL, and each one's process by its port."""
+    with contextlib.ExitStack() as probes:
+        servers = [probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(6)]
+        ports = [server.getsockname()[1] for server in servers]
+    clients, peers = ports[:3], [f"http://127.0.0.1:{port}" for port in ports[3:]]
+    cluster = ",".join(f"e{index}={peer}" for index, peer in enumerate(peers))
+    processes = {}
+    with contextlib.ExitStack() as cleanup:
+        for index, (port, peer) in enumerate(zip(clients, peers, strict=True)):
+            flags = {"name": f"e{index}", "data-dir": tmp_path_factory.mktemp("etcd")}
+            flags |= {"initial-cluster": cluster, "initial-advertise-peer-urls": peer}
+            flags |= {"listen-peer-urls": peer, "listen-client-urls": f"http://127.0.0.1:{port}"}
+            flags["advertise-client-urls"] = flags["listen-client-urls"]
+            command = ["etcd", *(f"--{flag}={value}" for flag, value in flags.items())]
+            environment = {"PATH": os.environ["PATH"], "ETCD_UNSUPPORTED_ARCH": "arm64"}
+            process = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+            processes[port] = cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+        until(lambda: _leader(clients))
+        yield "etcd://" + ",".join(f"127.0.0.1:{port}" for port in clients), processes
+
+
+def _leader(ports):
+    for port in ports:
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            status = json.loads(_post(port, "/v3/maintenance/status")[1])
+            if status["leader"] == status["header"]["member_id"]:
+                return port
+    return None
+
+
+@pytest.mark.parametrize("kind", ["embedded", "etcd"])
+def test_both_stores_answer_alike(url, etcd, kind):
+    address = url if kind == "embedded" else etcd[0]
+    store, neighbour = Store(f"{address}/a", 30), Store(f"{address}/ab", 30)
+    assert neighbour.read({"x": b"other"})["x"].value == b"other" and store.read({}) == {}
+    store.swap("view", 0, b"\xfffirst", [])
+    store.swap("view", 0, b"too late", [])
+    view = store.read({"note": b"n"})["view"]
+    assert view.value == b"\xfffirst"
+    store.swap("view", view.revision + 1, b"stale", ["note"])
+    assert set(store.read({})) == {"view", "note"}
+    store.swap("view", view.revision, b"second", ["note", "absent"])
+    assert {key: entry.value for key, entry in store.read({}).items()} == {"view": b"second"}
+
+
+def _lose_the_leader(job, url, leader):
+    if job.rank == 3:
+        job.await_signal("room")
+        return [checked_sum(hetccl.ElasticGroup(url, timeout=TIMEOUT))]
+    group = found(job, url, 3)
+    outcomes = [checked_sum(group)]
+    job.meet("summed", range(3))
+    if job.rank == 0:
+        os.kill(leader, signal.SIGKILL)
+        die()
+    outcomes.append(checked_sum(group))
+    job.signal("room")
+    until(lambda: applicants(group) or len(group.members) == 3)
+    return [*outcomes, checked_sum(group)]
+
+
+def test_the_etcd_leader_and_rank_0_die_together(etcd):
+    _, processes = etcd
+    leader = _leader(processes)
+    ports = sorted(processes, key=lambda port: port != leader)  # So that all are using it.
+    url = "etcd://" + ",".join(f"127.0.0.1:{port}" for port in ports)
+    logs = jobs.run("nvidia:2,amd:2", _lose_the_leader, url, processes[leader].pid, may_die=[0])
+    assert logs[1] == logs[2] == [((0, 1, 2), 0, 0), ((1, 2), 1, 1), ((1, 2, 3), 2, 2)]
+    assert logs[3] == logs[1][2:] and processes[leader].wait(30) == -signal.SIGKILL
+
+
+def _outlive_the_store(job, port):
+    url = f"tcp://127.0.0.1:{port}"
+    if job.rank == 2:  # It serves the store: late, and not for long.
+        job.await_signal("knocked")
+        with serving(int(port)):
+            job.meet("founded")
+        return die()
+    exchange = Agent._exchange
+    Agent._exchange = lambda agent: (exchange(agent), job.signal("knocked"))
+    group = found(job, url, 2)
+    job.meet("founded")
+    agent, member = group._session._agent, group._session.member
+    until(lambda: agent.problem)
+    outcomes = [checked_sum(group) for _ in range(20)]
+    job.meet("summed", range(2))
+    if job.rank == 1:
+        return group.close()
+    member.timing = member.timing._replace(timeout=1)
+    with pytest.raises(hetccl.DeadlineError, match=f"store was not to be had.*127.0.0.1:{port}"):
+        group.barrier()
+    return outcomes
+
+
+def test_the_store_may_come_late_and_is_needed_only_for_a_change():
+    outcomes = jobs.run("cpu:3", _outlive_the_store, free_port(), may_die=[2])[0]
+    assert outcomes == [((0, 1), 0, step) for step in range(20)]
+
+
+def _count_writes(job, url):
+    group, read, writes = found(job, url), Store.read, []
+    Store.read = lambda store, after: (writes.extend(after), read(store, after))[1]
+    start_time = os.times().elapsed
+    for _ in range(300):
+        group.barrier()
+    return len(writes), (os.times().elapsed - start_time) / group._session.member.timing.beat
+
+
+def test_collectives_write_nothing_to_the_store(url):
+    assert all(writes <= beats + 2 for writes, beats in jobs.run("cpu:2", _count_writes, url))
+
+
+def _run_and_vanish(job, url, timeout):
+    group = found(job, url, timeout=timeout)
+    return group.id, checked_sum(group)
+
+
+def test_a_restarted_job_starts_clean_among_the_old_ones_records(url):
+    for size in (3, 2):
+        results = jobs.run(f"cpu:{size}", _run_and_vanish, url, 20)
+        assert results == [(rank, (tuple(range(size)), 0, 0)) for rank in range(size)]
+
+
+def _wait_alone(job, url):
+    with pytest.raises(hetccl.DeadlineError, match=r"2 ranks did not gather|not to be had"):
+        hetccl.ElasticGroup(url, initial_ranks=2, timeout=1)
+
+
+def test_too_few_founders(url):
+    jobs.run("cpu", _wait_alone, url)
+
+
+def test_the_embedded_store_refuses_what_is_not_a_transaction(url):
+    port = int(url.rpartition(":")[2])
+    bodies = ("{", "[]", '{"success": [{"request_txn": {"key": ""}}]}')
+    assert [_post(port, PATH, body)[0] for body in bodies] == [400] * 3
+    assert _post(port, "/health")[0] == 404 and Store(url, 30).read({}) == {}
+
+
+PROGRAM = """
+import os, sys, numpy, hetccl
+with hetccl.ElasticGroup(sys.argv[1]) as group:
+    group.barrier()
+    if group.id == 0:
+        os._exit(1)
+    result = group.all_reduce(numpy.array([group.id + 1.0]))
+    print(result.value[0], result.contributors, flush=True)
+    while True:
+        group.barrier()
+"""
+
+
+def _command(*arguments):
+    return finish(start(["-m", "hetccl.cli", *arguments]))[0]
+
+
+def test_a_job_started_as_srun_does_with_the_store_and_status_commands():
+    with contextlib.ExitStack() as cleanup:
+
+        def launch(arguments, **settings):
+            process = cleanup.enter_context(start(arguments, settings))
+            cleanup.callback(process.kill)
+            return process
+
+        url = (
+            launch(["-m", "hetccl.cli", "store", "--bind", "127.0.0.1:0"]).stdout.readline().strip()
+        )
+        assert "no job has formed" in _command("status", url).stdout
+        assert "give a free port" in _command("store", "--bind", url.removeprefix("tcp://")).stderr
+        _, *survivors = (
+            launch(["-c", PROGRAM, url], SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS="3", **own)
+            for rank, own in enumerate(jobs.ranks_of("cpu:2@[red]a,amd:1@b"))
+        )
+        assert [process.stdout.readline() for process in survivors] == ["5.0 (1, 2)\n"] * 2
+        shown = _command("status", url).stdout
+        assert "epoch 1: 2 members" in shown and "after 1 collectives: member 0 died" in shown
+        assert re.search(r"^1 +cpu +\[red\]a +in +\d+ +[\d.]+ s ago", shown, re.MULTILINE), shown
+        assert re.search(r"^2 +amd \(emulated\) +b +in", shown, re.MULTILINE)
+        for process in survivors:
+            process.terminate()
+        assert [process.wait(60) for process in survivors] == [0, 0]
+    refused = _command("status", url)
+    assert refused.returncode == 1 and "cannot reach the store" in refused.stderr
