@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SUITE := tests/conformance
+SIMULATION := tests/elastic/test_simulation.py
 OTHER_TORCH ?= 2.14.1
 OTHER := build/torch-$(OTHER_TORCH)
 RDMA_TESTS := $(BIN)/pytest -m rdma -p no:cacheprovider -p no:hypothesispytest tests/engine/test_links.py tests/rdma
@@ -9,6 +10,7 @@ NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
 BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
 
 .PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
+.PHONY: test-elastic benchmarks-elastic
 .PHONY: test-torch test-other-torch test-rdma benchmarks-gpu gpu-build
 
 bench: install
@@ -19,6 +21,11 @@ test: install
 
 test-training: .venv/examples
 	$(BIN)/pytest tests/frameworks
+
+# Needs etcd, and root for the network namespaces. The simulation runs beside the real processes.
+test-elastic: .venv/examples
+	$(BIN)/pytest -q $(SIMULATION) & \
+	  $(BIN)/pytest -q tests/elastic --ignore $(SIMULATION); real=$$?; wait $$! && exit $$real
 
 test-torch: install
 	$(BIN)/python $(SUITE)/run.py $(SUITE)/3-ranks.txt cpu:3 nvidia:2,amd:1
@@ -53,6 +60,17 @@ build/witnesses/%/fetched: tests/abi/%.txt | .venv/created
 benchmarks: .venv/examples
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/training_steps.py
+
+benchmarks-elastic: install build/torchft/fetched
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/chaos.py
+	TORCHFT_USE_OTEL=false PYTHONPATH=build/torchft $(BIN)/python benchmarks/goodput.py
+
+# Outside the environment, and without its dependency on torch.
+build/torchft/fetched: | .venv/created
+	$(BIN)/pip install --quiet --target $(@D) opentelemetry-exporter-otlp-proto-http==1.39.0
+	$(BIN)/pip install --quiet --target $(@D) --no-deps torchft==0.2.0
+	touch $@
 
 # Offline: these build against the packages that $(PYTHON) already has, and install nothing into it.
 ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu/site:$(CURDIR)/benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -P
