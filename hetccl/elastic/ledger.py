@@ -14,6 +14,7 @@ from hetccl.engine.errors import MismatchError
 _Record = TypeVar("_Record", View, Note)
 _VIEW, _NOTES = "view", "notes/"
 _VERSION = f"{PROTOCOL}.{FORMAT}"
+_ELSEWHERE = "for a job of its own, end the store's URL in /ANOTHER-NAME"
 _MOST_DELETED = 100  # etcd allows 128 operations in a transaction.
 
 
@@ -21,7 +22,7 @@ class Ledger:
     def __init__(self, store: Store, token: str) -> None:
         self._store, self._key = store, make_key("ledger", token)
         self._revision = 0
-        self._known: dict[bytes, Any] = {}
+        self._known: dict[tuple[bytes, object], Any] = {}
 
     def read(self, note: Note | None = None) -> tuple[View | None, dict[str, Note]]:
         """Publishes the note first. Another job's view raises `MismatchError`."""
@@ -29,8 +30,13 @@ class Ledger:
         known, self._known, notes = self._known, {}, {}
 
         def unseal(raw: bytes, parse: Callable[..., _Record]) -> _Record:
-            record: _Record = known.get(raw) or parse(*self._unseal(raw))
-            self._known[raw] = record
+            try:
+                record: _Record = known.get((raw, parse)) or parse(*self._unseal(raw))
+            except (ValueError, TypeError, RecursionError) as error:
+                raise MismatchError(
+                    f"refused: the job's record is damaged; {_ELSEWHERE}"
+                ) from error
+            self._known[raw, parse] = record
             return record
 
         stored = entries.pop(_VIEW, None)
@@ -56,15 +62,14 @@ class Ledger:
     def _unseal(self, raw: bytes) -> Any:
         version, _, rest = raw.partition(b" ")
         proof, _, body = rest.partition(b" ")
-        otherwise = "or, for a job of its own, end the store's URL in /ANOTHER-NAME"
         if version != _VERSION.encode():
             raise MismatchError(
                 f"refused: the job speaks hetccl protocol {version[:16].decode(errors='replace')}, "
-                f"and this process {_VERSION}; install the same hetccl {otherwise}"
+                f"and this process {_VERSION}; install the same hetccl or, {_ELSEWHERE}"
             )
         if not hmac.compare_digest(proof, self._proof(body)):
             raise MismatchError(
-                f"refused: the job has another secret; set the same HETCCL_TOKEN {otherwise}"
+                f"refused: the job has another secret; set the same HETCCL_TOKEN or, {_ELSEWHERE}"
             )
         return json.loads(body)
 

@@ -1,5 +1,6 @@
 """A client of etcd's HTTP gateway. `hetccl store` answers the same requests."""
 
+import contextlib
 import http.client
 import json
 from base64 import b64decode, b64encode
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 from hetccl.engine.errors import UsageError
 
 PATH = "/v3/kv/txn"
+_MOST_ANSWERED = 128 << 20
 
 
 class Entry(NamedTuple):
@@ -46,15 +48,15 @@ class Store:
         self._prefix = f"hetccl/{job or 'default'}/"
 
     def read(self, after: Mapping[str, bytes]) -> dict[str, Entry]:
-        """All the keys, at one instant just after writing these."""
+        """All the keys, at one instant just after writing these. Malformed ones are skipped."""
         span = {"key": self._key(""), "range_end": _text(f"{self._prefix[:-1]}0".encode())}
         answer = self._request({"success": [*self._puts(after), {"request_range": span}]})
-        return {
-            b64decode(item["key"]).decode().removeprefix(self._prefix): Entry(
-                b64decode(item.get("value", "")), int(item["mod_revision"])
-            )
-            for item in answer[-1]["response_range"].get("kvs", ())
-        }
+        entries = {}
+        for item in answer[-1]["response_range"].get("kvs", ()):
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                key = b64decode(item["key"]).decode().removeprefix(self._prefix)
+                entries[key] = Entry(b64decode(item.get("value", "")), int(item["mod_revision"]))
+        return entries
 
     def swap(self, key: str, revision: int, value: bytes, deleting: Iterable[str]) -> None:
         """Does nothing unless the key is still at that revision, or at 0, absent."""
@@ -80,7 +82,9 @@ class Store:
             try:
                 server.request("POST", PATH, json.dumps(transaction).encode())
                 response = server.getresponse()
-                body = response.read()
+                body = response.read(_MOST_ANSWERED + 1)
+                if len(body) > _MOST_ANSWERED:
+                    raise ValueError(f"the job's keys take over {_MOST_ANSWERED >> 20} MiB")
                 if response.status == 200:
                     return json.loads(body).get("responses", [])
                 problem = f"it answered {response.status} {body[:200]!r}"

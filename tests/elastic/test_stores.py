@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import subprocess
+from base64 import b64encode
 
 import jobs
 import pytest
@@ -15,7 +16,10 @@ from members import TIMEOUT, applicants, checked_sum, die, found, serving, until
 from scripts import finish, free_port, start
 
 import hetccl
+from hetccl.elastic import server as embedded
 from hetccl.elastic.agent import Agent
+from hetccl.elastic.ledger import Ledger
+from hetccl.elastic.records import Note, Seat, Status
 from hetccl.elastic.store import PATH, Store
 
 
@@ -166,6 +170,64 @@ def test_the_embedded_store_refuses_what_is_not_a_transaction(url):
     bodies = ("{", "[]", '{"success": [{"request_txn": {"key": ""}}]}')
     assert [_post(port, PATH, body)[0] for body in bodies] == [400] * 3
     assert _post(port, "/health")[0] == 404 and Store(url, 30).read({}) == {}
+
+
+def _put(url, key, value="eA=="):
+    put = {"request_put": {"key": b64encode(b"hetccl/default/" + key).decode(), "value": value}}
+    return _post(int(url.rpartition(":")[2]), PATH, json.dumps({"success": [put]}))[0]
+
+
+def test_malformed_entries_are_skipped(url):
+    store, note = Store(url, 30), Note(Seat("a", "a"), "terms", Status.OUT)
+    ledger = Ledger(store, "")
+    assert [_put(url, b"\xff"), _put(url, b"k", "a"), _put(url, b"k", 7)] == [200, 400, 400]
+    store.read({"notes/b": b"\xff", "notes/c": ledger._seal([1]), "notes/d": ledger._seal(1)})
+    assert ledger.read(note) == (None, {"a": note})
+    store.read({"view": ledger._seal(note)})
+    with pytest.raises(hetccl.MismatchError, match="damaged"):
+        ledger.read()
+
+
+@pytest.mark.parametrize(
+    ("writes", "reason"),
+    [
+        (dict.fromkeys(map(str, range(128)), b""), "at most 128 operations"),
+        (dict.fromkeys("abcd", b""), "is full"),
+        ({"a": b"new", "b": bytes(400)}, "is full"),
+    ],
+)
+def test_a_request_past_a_limit_changes_nothing(url, monkeypatch, writes, reason):
+    monkeypatch.setattr(embedded, "_MOST_KEYS", 3)
+    monkeypatch.setattr(embedded, "_MOST_STORED", 1000)
+    store = Store(url, 30)
+    before = store.read({"a": b"old", "z": bytes(400)})
+    with pytest.raises(ConnectionError, match=reason):
+        store.read(writes)
+    assert store.read({}) == before
+    store.swap("b", 0, bytes(400), ["z"])
+    assert set(store.read({"c": b""})) == {"a", "b", "c"}
+
+
+def test_an_answer_past_the_limit_is_a_failed_request(url, monkeypatch):
+    monkeypatch.setattr("hetccl.elastic.store._MOST_ANSWERED", 1000)
+    with pytest.raises(ConnectionError, match="keys take over"):
+        Store(url, 30).read({"a": bytes(1000)})
+
+
+def test_connections_past_the_limit_are_refused_until_one_ends(monkeypatch):
+    monkeypatch.setattr(embedded, "_MOST_CONNECTIONS", 1)
+
+    def first_line():
+        with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 30) as client:
+            client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            return client.recv(12)
+
+    with serving() as url:
+        with contextlib.closing(Store(url, 30)) as store:
+            store.read({})
+            assert first_line() == b"HTTP/1.1 503"
+            assert store.read({}) == {}
+        until(lambda: first_line() != b"HTTP/1.1 503")
 
 
 PROGRAM = """
