@@ -87,8 +87,8 @@ class Agent:
                 proposal = member.observe(view, notes, time.monotonic())
                 if member.view and member.view is not before:
                     self._enter(member.view)
-                if view is None and member.view:
-                    self.problem = "it has lost the job's records, as a restarted store does"
+                if member.is_ahead_of(view):
+                    self.problem = "it has lost records, as a restarted or restored store does"
                 self._notify()
                 gone = [name for name in notes if proposal and self._is_litter(name, proposal)]
             if proposal:

@@ -45,9 +45,14 @@ class Member:
         self._terms, self._rules, self._initial = terms, rules, initial
         self._call, self._decided = Call(boundary=True), False
         self._is_spare = False
-        self._doing: tuple[str, int] | None = None
-        self._troubled: float | None = None
+        self._doing: View | None = None
+        self._done_before_step = 0
+        self._begin_wait(0.0)
         self._begin_view(0.0)
+
+    def _begin_wait(self, now: float) -> None:
+        self._troubled: float | None = None
+        self._patient_until = now + 2 * self.timing.timeout
 
     def _begin_view(self, now: float) -> None:
         self.stopped = self._overdue = False
@@ -60,8 +65,8 @@ class Member:
     # The caller's side.
 
     def call(self, now: float, call: Call) -> None:
-        self.calling, self._call = True, call
-        self._since, self._troubled = now, None
+        self.calling, self._call, self._since = True, call, now
+        self._begin_wait(now)
 
     def next_task(self, now: float) -> Task:
         task = self._choose(now)
@@ -71,12 +76,14 @@ class Member:
             task = Task.RAISE
         if task in (Task.RETURN, Task.LEFT_OUT, Task.RAISE):
             self.calling = self._decided = False
-        self._doing = self.view and self.view.key
+        elif self._call.boundary:
+            self._done_before_step = self.done
+        self._doing = self.view
         return task
 
     def finished(self, now: float, ready: str = "") -> None:
         """The task went well. That counts for nothing once this member has stopped."""
-        if not self.runs(self._doing):
+        if not self.runs(self._doing and self._doing.key):
             return
         if self._stage is Task.COMMIT:
             return self._commit()
@@ -89,13 +96,13 @@ class Member:
         self._stage, self._since = _AFTER[self._stage], now
 
     def failed(self, suspects: Iterable[str] = ()) -> None:
-        if self.view and self._doing == self.view.key and self.is_in:
+        if self._doing is self.view and self.is_in:
             self._suspects = tuple(suspects)
             self._stop()
 
     def disagreed(self, error: MismatchError) -> None:
-        """The members called different collectives. If any have just joined, only they go."""
-        new = self.view.newcomers(self.done) if self.view else set()
+        """The members called different collectives. Any that joined for this step go alone."""
+        new = self._doing.newcomers(self._done_before_step) if self._doing else set()
         if self.seat.id in new or not new:
             return self.end(error)
         self.failed()
@@ -148,11 +155,8 @@ class Member:
             self._reached = {name: False for name, ok in self._reached.items() if not ok}
 
     def _is_out_of_time(self, now: float) -> bool:
-        if self._troubled is None and (
-            self.view is None or not self.is_in or self.stopped or self.view.is_short
-        ):
-            self._troubled = now
-        return self._troubled is not None and now > self._troubled + self.timing.timeout
+        self._troubled = now if self._troubled is None else self._troubled
+        return now > self._troubled + self.timing.timeout
 
     # The agent's side.
 
@@ -183,7 +187,7 @@ class Member:
 
     def observe(self, view: View | None, notes: Mapping[str, Note], now: float) -> View | None:
         """Takes one atomic read of the store. Returns a view to swap in for that one, if any."""
-        if self.error or (view is None and self.seat.id >= 0):  # An emptied store is as none.
+        if self.error or self.is_ahead_of(view):
             return None
         self.sight.update(notes, (seat.name for seat in (view.seats if view else ())), now)
         if view and (self.view is None or view.key != self.view.key):
@@ -199,6 +203,12 @@ class Member:
         self._reported = now if self._reported is None else self._reported
         waited = now - max(self._reported, self.sight.watching_since)
         return succession.next_view(view, self.sight, waited, 3 * self.timing.poll(len(view.seats)))
+
+    def is_ahead_of(self, stored: View | None) -> bool:
+        """Whether the store was emptied or set back, which makes it as good as none."""
+        if stored is None or self.view is None:
+            return self.seat.id >= 0
+        return stored.job == self.view.job and stored.epoch < self.view.epoch
 
     def probes(self) -> list[str]:
         """Whom to dial. That does nothing while there is a link, and fails if the peer is gone."""
@@ -230,6 +240,8 @@ class Member:
             return self._stop()
         if not self.calling or self._decided:
             return
+        if not view.is_short and self._since + self.timing.heartbeat < now < self._patient_until:
+            self._troubled = None  # Waiting out a hung member leaves a whole timeout to drop it.
         is_missed = self.sight.is_silent if self.held else self.sight.is_gone
         is_gathering = self._stage is Task.GATE or (
             self._stage in _FORMING and not self._all_ready(view)
@@ -269,7 +281,7 @@ class Member:
             self.seat = self.seat._replace(id=seat.id, fresh=seat.fresh)
             self.done = view.done
             if not self.is_in or (old and len(view.seats) < len(old.seats)):
-                self._troubled = None
+                self._begin_wait(now)
         self.view, self.is_in = view, seat is not None
         self._begin_view(now if seat else self._since)
 

@@ -109,7 +109,7 @@ class View(NamedTuple):
         return len(self.seats) < self.rules.min_ranks
 
     def newcomers(self, done: int) -> set[int]:
-        """The members that joined a running job, if it has done nothing since."""
+        """The members that joined a running job when it had done this many collectives."""
         events = (event for c in self.history if c.done == done > 0 for event in c.events)
         return {member for member, why in events if why is Why.JOINED} & {s.id for s in self.seats}
 

@@ -6,6 +6,7 @@ the message with its number is sent. `Simulation.run` raises `AssertionError` on
 
 import heapq
 import itertools
+import math
 import random
 from collections import Counter
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from hetccl.elastic.calls import Call, Task
 from hetccl.elastic.member import Member
 from hetccl.elastic.records import Rules, Seat, Timing, Why
-from hetccl.engine.errors import UsageError
+from hetccl.engine.errors import MismatchError, UsageError
 
 TIMING = Timing(timeout=8.0)
 SILENCE = 1.0  # After which the engine gives up a link that delivers nothing.
@@ -63,6 +64,8 @@ class Process:
         seat = Seat(self.name, f"r{replica:02}", number % shards, ("a", "b", "")[replica % 3])
         self.member = world.member_class(seat, "terms", world.scenario.rules, initial, TIMING)
         self.alive, self.draining, self.paused_until, self.lag = True, False, 0.0, 0.0
+        self.strays_at = None
+        """The place in a step at which it calls another collective than the rest."""
         self.state = []
         """Every result so far, as the weights of a model are."""
         self.inbox, self.failed, self.suspects = {}, set(), ()
@@ -133,6 +136,10 @@ class Process:
                 except ConnectionError:
                     member.failed(self.suspects)
                     self.fail(view)
+                except MismatchError as error:  # The agent may have a new view by then.
+                    yield from self._sleep(world.rng.choice((0, 0.5)))
+                    member.disagreed(error)
+                    self.fail(view)
                 else:
                     value = got if task is Task.RUN else value
                     member.finished(world.now)
@@ -160,11 +167,14 @@ class Process:
 
     def _vote(self, view, topic, names):
         """Up to the first member, and down again."""
-        self._send(view, (topic, "ballot"), names[:1])
+        task, number = topic
+        strays = task is Task.GATE and number % self.world.scenario.step == self.strays_at
+        self._send(view, (topic, "ballot"), names[:1], strays)
         if self.name == names[0]:
-            yield from self._receive(view, (topic, "ballot"), names)
-            self._send(view, (topic, "verdict"), names)
-        yield from self._receive(view, (topic, "verdict"), names[:1])
+            ballots = yield from self._receive(view, (topic, "ballot"), names)
+            self._send(view, (topic, "verdict"), names, any(ballots))
+        if any((yield from self._receive(view, (topic, "verdict"), names[:1]))):
+            raise MismatchError("different collectives")
 
     def _send(self, view, topic, names, payload=None):
         for peer in map(self.world.processes.get, names):
@@ -183,7 +193,10 @@ class Process:
         def has_all():
             return all(key in self.inbox for key in keys)
 
-        yield lambda: has_all() or view.key in self.failed or not self.member.runs(view.key)
+        yield from self._sleep(
+            TIMING.timeout + TIMING.heartbeat,  # The engine's deadline.
+            lambda: has_all() or view.key in self.failed or not self.member.runs(view.key),
+        )
         if not has_all():
             raise ConnectionError
         return [self.inbox[key] for key in keys]
@@ -285,9 +298,10 @@ class Simulation:
     def _is_done(self):
         return len(self.results) == self.scenario.collectives
 
-    def _start(self, count, initial):
+    def _start(self, count, initial, **traits):
         for number in range(len(self.processes), len(self.processes) + count):
             self.processes[f"p{number:02}"] = process = Process(self, number, initial)
+            vars(process).update(traits)
             self.at(self.now, process, lambda: None)
 
     def at(self, time, process, action):
@@ -351,6 +365,11 @@ class Simulation:
                 victim.draining = True
             case "join":
                 self.at(self.now, STORE, lambda: self._start(self.scenario.rules.shards, 99))
+            case "idle newcomer":
+                self.at(self.now, STORE, lambda: self._start(1, 99, lag=fault.seconds))
+            case "stray newcomer":
+                last = self.scenario.step - 1
+                self.at(self.now, STORE, lambda: self._start(1, 99, strays_at=last))
 
     def break_link(self, a, b, view, after):
         for end, other in ((a, b), (b, a)):
@@ -385,8 +404,10 @@ class Simulation:
         assert "did not recover" not in str(error), f"{process.name}: {error}"
 
     def _had_to_end(self):
-        """Whether the faults left the last view that had members too few, or no state."""
+        """Whether the faults left no store, or the last view too few members or no state."""
         rules = self.scenario.rules
+        if any(until == math.inf and one == [STORE] for until, one, _ in self._cuts):
+            return True
         if self.view is None or (rules.raises and any(why in self.seen for why in LOSSES)):
             return True
         seats = self.view.seats

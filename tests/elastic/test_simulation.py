@@ -1,14 +1,15 @@
 """The protocol's state machine, under faults that real processes could not be made to meet."""
 
+import math
 import os
 
 import pytest
-from simulator import Fault, Scenario, Simulation, random_scenario
+from simulator import TIMING, Fault, Scenario, Simulation, random_scenario
 
 from hetccl.elastic import succession
-from hetccl.elastic.calls import Task
+from hetccl.elastic.calls import Call, Task
 from hetccl.elastic.member import Member
-from hetccl.elastic.records import Rules, Why
+from hetccl.elastic.records import Change, Rules, Seat, View, Why
 
 RUNS = int(os.environ.get("SIMULATIONS", "2000"))
 
@@ -52,6 +53,59 @@ def test_a_crash_at_every_message_of_a_join():
 def test_a_member_that_never_calls_is_dropped_at_the_timeout():
     world = _run(Scenario(0, 3, Rules(1, 3), (Fault(50, "lag", seconds=30),)))
     assert Why.HUNG in world.seen and len(world.results[-1][1]) == 2
+
+
+def test_a_store_that_is_lost_for_good_at_any_message_hangs_nobody():
+    calm, ended = Scenario(1, 3, Rules(1, 3), (Fault(40, "crash"),), collectives=2), 0
+    for message in range(_run(calm).messages):
+        faults = sorted((*calm.faults, Fault(message, "outage", seconds=math.inf)))
+        world = _run(calm._replace(faults=tuple(faults)))
+        errors = [str(process.member.error) for process in world.processes.values()]
+        assert len(world.results) == 2 or any("store was not to be had" in e for e in errors)
+        ended += len(world.results) < 2
+    assert ended
+
+
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_an_idle_newcomer_is_dropped(seed):
+    world = _run(Scenario(seed, 3, Rules(1, 4), (Fault(0, "idle newcomer", seconds=30),), 30))
+    assert Why.HUNG in world.seen and world.results[-1][1] == (0, 1, 2)
+
+
+def test_a_hung_member_is_dropped_after_a_relink():
+    relinked = 0
+    for message in range(60, 1200, 200):
+        faults = (Fault(50, "lag", seconds=30), Fault(message, "reset"))
+        world = _run(Scenario(1, 3, Rules(1, 3), faults))
+        assert Why.HUNG in world.seen and len(world.results[-1][1]) == 2
+        relinked += not world.view.history[1].events
+    assert relinked
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_newcomer_that_calls_another_collective_goes_alone(step):
+    for seed in range(1, 6):
+        world = _run(Scenario(seed, 3, Rules(1, 4), (Fault(0, "stray newcomer"),), 30, step))
+        assert "different collectives" in str(world.processes["p03"].member.error)
+        assert world.results[-1][1] == (0, 1, 2)
+
+
+def _view(epoch):
+    seats = (Seat("a", "a", id=0, fresh=False), Seat("b", "b", id=1, fresh=False))
+    return View("job", "terms", Rules(1, 2), seats, 2, (Change(epoch, 10 * epoch, ()),))
+
+
+@pytest.mark.parametrize("stored", [None, _view(0)])
+def test_a_store_that_was_emptied_or_set_back_is_as_none(stored):
+    member = Member(Seat("a", "a"), "terms", Rules(1, 2), 2, TIMING)
+    member.call(0, Call(boundary=True))
+    member.observe(_view(3), {}, 0)
+    assert member.next_task(0) is Task.OPEN
+    member.finished(0)
+    for now, task in ((0, Task.WAIT), (TIMING.timeout + 1, Task.RAISE)):
+        assert member.observe(stored, {}, now) is None
+        assert (member.view.epoch, member.done, member.next_task(now)) == (3, 30, task)
+    assert "store was not to be had" in str(member.error)
 
 
 def test_a_spare_ends_with_its_job():
@@ -137,5 +191,5 @@ def test_a_planted_bug_is_caught(planted, symptom):
 
 def test_a_verdict_of_the_furthest_member_is_caught(monkeypatch):
     monkeypatch.setattr(succession, "verdict", lambda notes: max(note.reach for note in notes))
-    with pytest.raises(AssertionError, match=r"lost count|hangs"):
+    with pytest.raises(AssertionError, match=r"lost count|did not recover"):
         _explore()
