@@ -12,7 +12,7 @@ from hetccl import launchers
 from hetccl.elastic import operations
 from hetccl.elastic.calls import Call
 from hetccl.elastic.plane import Plane
-from hetccl.elastic.records import MOST_RANKS, Rules, Timing
+from hetccl.elastic.records import MOST_RANKS, Rules, Timing, View
 from hetccl.elastic.session import LeftOutError, Session
 from hetccl.elastic.state import State
 from hetccl.engine.errors import PeerLostError, UsageError
@@ -119,11 +119,11 @@ class ElasticGroup:
 
     def all_gather(self, x: Any) -> Result:
         """The value is the contributors' `x`, stacked along a new first axis."""
-        return self._run(*operations.all_gather(x, self._session.node.device))
+        return self._from(x, operations.all_gather(x, self._session.node.device))
 
     def reduce_scatter(self, x: Any, op: str = "sum") -> Result:
         """The value is this member's rows of the reduction. The last member gets any left over."""
-        return self._run(*operations.reduce_scatter(x, op, self._session.node.device))
+        return self._from(x, operations.reduce_scatter(x, op, self._session.node.device))
 
     def barrier(self) -> Result:
         return self._run("barrier()", lambda plane: None)
@@ -179,18 +179,41 @@ class ElasticGroup:
         if self._has_state and self._session.is_out_of_step:
             self._session.join()
             raise LeftOutError("this rank is back, with a newer state than its input was made from")
-        value, view = self._session.run(signature, body, Call(begins), may_drain=begins)
+        value, view = self._call(signature, body, Call(begins), may_drain=begins)
         self._progress.steps += begins
         seats = (seat for seat in view.seats if seat.shard == self._session.member.seat.shard)
         return Result(tuple(seat.id for seat in seats), view.epoch, self.steps - begins, value)
 
+    def _call(
+        self, signature: str, body: Callable[[Plane], Any], call: Call, may_drain: bool
+    ) -> tuple[Any, View]:
+        return self._session.run(signature, body, call, may_drain)
+
+    def _from(self, x: Any, operation: operations.Operation) -> Result:
+        self._await_device(x)  # So a late device is late at the gate, where stragglers are told.
+        return self._run(*operation)
+
     def _into(self, x: Any, operation: operations.Operation) -> Result:
-        result = self._run(*operation)
+        result = self._from(x, operation)
         if result.value is None:
             raise PeerLostError(f"the root of {operation.signature} is not a member any more")
         operations.overwrite(x, result.value)
+        self._await_device(result.value)  # The next call may write the spare from another stream.
         self._spare.array = result.value
         return result._replace(value=x)
+
+    def _await_device(self, x: Any) -> None:
+        with self._closing_on_error():
+            operations.await_device(x, self._session.member.timing.timeout)
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """Or the others would wait for this rank."""
+        try:
+            yield
+        except BaseException as error:
+            self._session.close(error)
+            raise
 
 
 def _is_main_thread() -> bool:

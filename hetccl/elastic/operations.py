@@ -4,6 +4,7 @@ Arguments are checked here, before the other members hear of the call.
 """
 
 import operator
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from hetccl.arrays import copy_tensor, describe
 from hetccl.device import Device
 from hetccl.elastic.plane import Plane
 from hetccl.engine.datatypes import Op
-from hetccl.engine.errors import UsageError
+from hetccl.engine.errors import DeadlineError, UsageError
 from hetccl.topology.collective import Collective, Kind
+
+_LONGEST_PAUSE = 0.001
 
 
 class Operation(NamedTuple):
@@ -126,13 +129,24 @@ def _checked(
     root = None if root is None else operator.index(root)
     call = Collective(kind, array.dtype, array.elements, Op(op) if op else None, root)
     _ = call.reduction  # Raises if the type lacks the operation.
-    if array.stream and not array.on_host:
-        await_device(x)
     return x, call.signature
 
 
-def await_device(x: Any) -> None:
-    """So that a rank whose device is late is late at the gate, where stragglers are told apart."""
+def _on_device(x: Any) -> bool:
+    return not getattr(x, "is_cpu", True)
+
+
+def await_device(x: Any, timeout: float) -> None:
+    """Waits for what is now on the current stream, if the array is on a device."""
+    if not _on_device(x := _usable(x)):
+        return
     import torch
 
-    torch.accelerator.current_stream(x.device).synchronize()
+    event, start = torch.accelerator.current_stream(x.device).record_event(), time.monotonic()
+    while not event.query():
+        if (waited := time.monotonic() - start) > timeout:
+            raise DeadlineError(
+                f"the work on the current stream of {x.device} did not finish within {timeout:g} "
+                "s; look for a kernel that is stuck, or raise the timeout"
+            )
+        time.sleep(min(waited / 16, _LONGEST_PAUSE))

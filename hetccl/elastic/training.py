@@ -19,8 +19,8 @@ import torch.distributed as dist
 from hetccl.elastic import gradients
 from hetccl.elastic.calls import Call
 from hetccl.elastic.group import ElasticGroup
-from hetccl.elastic.operations import await_device
 from hetccl.elastic.plane import Plane
+from hetccl.elastic.records import View
 from hetccl.elastic.session import Drained, LeftOutError, new_name
 from hetccl.engine.errors import MismatchError, UsageError
 from hetccl.training import Capacity, Sampler, split_batch
@@ -110,7 +110,7 @@ class ElasticTrainer(ElasticGroup):
         if self.id in self._team and self._team[self.id].leaving:
             self.close()
             raise Drained(0)
-        try:
+        with self._closing_on_error():
             while True:
                 if self._session.is_out_of_step:
                     self._team = {}
@@ -120,9 +120,6 @@ class ElasticTrainer(ElasticGroup):
                     return self._step(loss)
                 except LeftOutError as error:
                     _log.warning("%s", error)
-        except BaseException as error:
-            self._session.close(error)  # Or the others would wait for its share.
-            raise
 
     def _step(self, loss: Loss) -> Step:
         batch, tally = self.sampler.batch(self.steps), _Tally(speed=self._speed or 0)
@@ -137,15 +134,51 @@ class ElasticTrainer(ElasticGroup):
             signature = f"backward() of step {self.steps}"
             body = functools.partial(self._round, tally, held)
             call = Call(boundary=True, early=not places)
-            (self._team, missing, sums), _ = self._session.run(
-                signature, body, call, may_drain=False
-            )
+            (self._team, missing, sums), _ = self._call(signature, body, call, may_drain=False)
         terms = sum(tally.terms for tally in self._team.values())
         gradients.store(sums, self._scale / max(terms, 1))
         self.sampler.step += 1
         mean = sum(tally.loss for tally in self._team.values()) / max(terms, 1)
         shares = {member: int(tally.samples) for member, tally in self._team.items()}
         return Step(self.steps - 1, mean, int(terms), shares)
+
+    def _call(
+        self, signature: str, body: Callable[[Plane], Any], call: Call, may_drain: bool
+    ) -> tuple[Any, View]:
+        """If one shard is left out then all are, though the others may hold a result that stands.
+
+        They compare only after a call that stood. Otherwise none has a result, and one may still
+        be joining, which it cannot finish while the others wait for it here.
+        """
+        try:
+            outcome = super()._call(signature, body, call, may_drain)
+        except LeftOutError:
+            if self._missed_call_stood():
+                self._is_any_shard_left_out(True)
+            raise
+        if self._is_any_shard_left_out(False):
+            # The replica has been dropped, so this raises as soon as this shard has heard so.
+            super()._call(signature, lambda plane: None, call, may_drain)
+        return outcome
+
+    def _is_any_shard_left_out(self, is_this: bool) -> bool:
+        with self._closing_on_error():
+            return any(self._add_over_shards([is_this]))
+
+    def _missed_call_stood(self) -> bool:
+        """By the change that dropped this member. If that is forgotten, it may have."""
+        member = self._session.member
+        history = member.view.history if member.view else ()
+        drops = [change for change in history if self.id in dict(change.events)]
+        return not drops or drops[-1].done > member.done
+
+    def _add_over_shards(self, numbers: list[float]) -> list[float]:
+        if not self._shard_group:
+            return numbers
+        device = self._parameters[0].device  # Not every device has float64.
+        sums = torch.tensor(numbers, dtype=torch.float64 if device.type == "cpu" else torch.float32)
+        dist.all_reduce(sums := sums.to(device), group=self._shard_group)
+        return sums.tolist()
 
     def _share(self, places: list[int]) -> list[int]:
         """All members of the last round work out the same split."""
@@ -159,12 +192,7 @@ class ElasticTrainer(ElasticGroup):
         start = time.perf_counter()
         terms, total = self._accumulate(loss, indices)
         numbers = [terms, total, time.perf_counter() - start, self._session.draining]
-        if self._shard_group:
-            device = self._parameters[0].device  # Not every device has float64.
-            sums = torch.tensor(numbers, dtype=torch.float64 if device.type == "cpu" else None)
-            dist.all_reduce(sums := sums.to(device), group=self._shard_group)
-            numbers = sums.tolist()
-        terms, total, seconds, leaving = numbers
+        terms, total, seconds, leaving = self._add_over_shards(numbers)
         if indices:
             self._timings.append(len(indices) * self._shards / seconds)
         elif self._timings:  # So that one that was slow once is tried again.
@@ -185,8 +213,7 @@ class ElasticTrainer(ElasticGroup):
             if own:
                 terms += int(count)
                 losses.append(value.detach())
-        if not self._parameters[0].is_cpu:
-            await_device(self._parameters[0])
+        self._await_device(self._parameters[0])
         return terms, sum(map(float, losses))
 
     def _round(self, tally: _Tally, held: np.ndarray[Any, Any], plane: Plane) -> _Round:
@@ -207,6 +234,9 @@ class ElasticTrainer(ElasticGroup):
         name = torch.frombuffer(bytearray(new_name().encode()), dtype=torch.uint8)
         dist.broadcast(name := name.to(self._parameters[0].device), group=group, group_src=0)
         self._shards, self._replica = group.size(), (bytes(name.tolist()).decode(), group.rank())
+        # All shards must split a batch alike, and they go at the pace of the slowest.
+        own = [(self._speed or 0) * (shard == group.rank()) for shard in range(self._shards)]
+        self._speed = min(filter(None, self._add_over_shards(own)), default=None)
 
 
 def _shard_group(parameters: Sequence[Any]) -> dist.ProcessGroup | None:

@@ -16,6 +16,9 @@ from torch.distributed.fsdp import fully_shard
 import hetccl
 from hetccl.elastic import Drained
 from hetccl.elastic.calls import Task
+from hetccl.elastic.plane import Plane
+from hetccl.elastic.session import Session
+from hetccl.elastic.sight import Sight
 from hetccl.elastic.training import ElasticTrainer
 from hetccl.training import Capacity, Sampler
 
@@ -61,7 +64,7 @@ def _train(job, url, model, script, **options):
     """`script` is called before each step."""
     os.environ.update(RANK=str(job.rank), WORLD_SIZE=str(job.size))
     optimizer, scheduler = _optimize(model)
-    options |= {"timeout": TIMEOUT, "state": {"scheduler": scheduler}, "micro_batch": 2}
+    options = {"timeout": TIMEOUT, "state": {"scheduler": scheduler}, "micro_batch": 2, **options}
     trainer = ElasticTrainer(url, model, optimizer, samples=SAMPLES, global_batch=BATCH, **options)
     steps = []
     while trainer.steps < STEPS:
@@ -126,13 +129,18 @@ def test_a_straggler_catches_up_by_itself(url):
     assert late == weights and [step.number for step in its_steps] == [0, 1, 4, 5, 6]
 
 
-def _sharded(job, url):
+def _sharded_model(job):
     replica, shard = divmod(job.rank, 2)
     store = dist.PrefixStore(f"replica{replica}", job.store)
     dist.init_process_group("hetccl", None, timedelta(seconds=60), 2, shard, store)
     model, mesh = _model(replica), init_device_mesh("cpu", (2,))
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
+    return model
+
+
+def _sharded(job, url):
+    replica, model = job.rank // 2, _sharded_model(job)
 
     def script(trainer):
         if (job.rank, trainer.steps) == (3, 1):
@@ -155,3 +163,56 @@ def test_the_replica_dimension_of_hsdp(url):
     assert [[*step.shares.values()] for step in steps] == [
         *([6, 6], [12], [12], [12, 0], [1, 1], [4, 8], [4, 8])
     ]
+
+
+def _unequal_shards(job, url):
+    speed = (1, 5, 3, 2)[job.rank]
+    return _train(job, url, _sharded_model(job), lambda trainer: None, speed=speed)
+
+
+def test_a_replica_has_the_speed_of_its_slowest_shard(url):
+    for weights, steps in jobs.run("cpu:4", _unequal_shards, url):
+        _assert_equals_one_process(weights, steps)
+        assert [*steps[0].shares.values()] == [4, 8]
+
+
+def _fall_silent(job, when):
+    """Once, after the last send of a task, and until the others have gone on."""
+    join, sessions = Session.join, []
+    Session.join = lambda session: sessions.append(session) or join(session)
+    owner, name = (Plane, "vote") if when == "joining" else (ElasticTrainer, "_round")
+    task = getattr(owner, name)
+
+    def then_pause(*arguments):
+        value = task(*arguments)
+        if (when == "running" and not value.missing) or arguments[-1] == "settle":
+            setattr(owner, name, task)
+            with sessions[0]._agent.changed:  # Which stops the heartbeats.
+                job.await_signal("went on")
+            until(lambda: not sessions[0].member.is_in)
+        return value
+
+    setattr(owner, name, then_pause)
+
+
+def _pausing_shard(job, url, when):
+    def script(trainer):
+        if trainer.steps == 2 and job.rank < 2:
+            job.signal("went on")
+            until(lambda: applicants(trainer) == 2, 20)
+
+    if job.rank == 2:  # As if the pause had ended just before this shard gave up on the other.
+        Sight.shards_of = lambda sight, seat: {seat.name, "the other"}
+    if job.rank == 3:
+        _fall_silent(job, when)
+    return _train(job, url, _sharded_model(job), script, speed=1, timeout=30)
+
+
+@pytest.mark.parametrize("when", ["running", "joining"])
+def test_a_replica_rejoins_whole_though_only_one_shard_finished(url, when):
+    results = jobs.run("cpu:4", _pausing_shard, url, when)
+    weights, steps = results[0]
+    _assert_equals_one_process(weights, steps)
+    for late, its_steps in results[2:]:
+        assert late == weights and [step.number for step in its_steps] == [*range(2, STEPS)]
+    assert len(steps[0].shares) == (2 if when == "running" else 1)  # Whether its round stood.
