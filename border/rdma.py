@@ -12,7 +12,7 @@ from hetccl.engine._native import Transport
 from hetccl.engine.errors import UsageError
 
 _log = logging.getLogger("hetccl")
-_MOST_PORTS = 16
+_MOST_PORTS = 16  # The engine refuses a link with more rails.
 _EAGER_BYTES = 4096  # The control socket may be on a slow network, so it carries little.
 
 

@@ -4,7 +4,6 @@ from enum import Enum
 
 from hetccl.engine._native import Transport
 
-MOST_RAILS: int
 MOST_WRITES: int
 
 class Reach(Enum):

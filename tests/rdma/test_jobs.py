@@ -199,7 +199,7 @@ def test_an_obstacle_gives_tcp_and_one_warning_or_an_error(obstruct, cause):
 
 
 def test_so_does_a_port_that_is_down():
-    ranks = job_of("cpu@a,cpu@b", {}, {"HETCCL_IB_HCA": "=rxe1:1"}, transport="auto")
+    ranks = job_of("cpu@a,cpu@b", *({"HETCCL_IB_HCA": f"rxe{i}"} for i in (0, 1)), transport="auto")
     with rails_down("rail1"):
         assert "DOWN" in Path("/sys/class/infiniband/rxe1/ports/1/state").read_text()
         run(ranks, _obstructed, None, "rxe1:1 is down")

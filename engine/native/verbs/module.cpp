@@ -97,6 +97,5 @@ NB_MODULE(_verbs, m) {
   bind_port(m);
   bind_probe(m);
   bind_writer(m);
-  m.attr("MOST_RAILS") = kMostRails;
   m.attr("MOST_WRITES") = Probe::kMostWrites;
 }
