@@ -5,7 +5,7 @@ import importlib.metadata
 import logging
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from hetccl.cli.trials import Trials
 from hetccl.engine.errors import HetcclError
 from hetccl.membership import publish, read
 from hetccl.node import Node
+from hetccl.rendezvous import Gather
 from hetccl.settings import Settings
 from hetccl.vendors import VENDORS
 
-Gather = Callable[[str, Any], list[Any]]
 _RDMA_DRIVERS = ("mlx5_core", "mlx4_core", "bnxt_en", "ionic")
 
 

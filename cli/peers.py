@@ -11,6 +11,7 @@ from torch import Tensor
 from hetccl.cli.sweep import TYPES, Case
 from hetccl.communicator import Communicator
 from hetccl.engine.errors import UsageError
+from hetccl.rendezvous import Gather
 from hetccl.vendors.bindings import BINDINGS, NativeComm
 from hetccl.vendors.emulation import Emulator
 
@@ -24,7 +25,6 @@ _NCCL_NAMES = {
 }
 
 Call = Callable[[], object]
-Gather = Callable[[str, Any], list[Any]]
 
 
 class Gloo:

@@ -16,6 +16,9 @@ from hetccl.engine.failures import name_ranks
 
 _CHECK_SECONDS = 0.5
 
+Gather = Callable[[str, Any], list[Any]]
+"""Like `Rendezvous.gather`."""
+
 
 class Store(Protocol):
     """The part of `torch.distributed.Store` that hetccl uses."""
