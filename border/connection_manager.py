@@ -3,18 +3,16 @@
 import asyncio
 import functools
 import logging
-import secrets
 import socket
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import msgspec
 
 from hetccl.border import handshake, messages, reconnect, streams
 from hetccl.border.address import PeerAddress
+from hetccl.border.dialler import Dialler
 from hetccl.border.handshake import Role
 from hetccl.border.health import RailReport
 from hetccl.border.link_monitor import LinkMonitor, MonitoredRail, Tier
@@ -24,13 +22,12 @@ from hetccl.border.rdma import probes
 from hetccl.border.rdma.ports import PortPairs, Unusable
 from hetccl.border.rdma.selection import Rdma
 from hetccl.border.tcp.delay import round_trip
+from hetccl.border.tcp.mtu import BlackHole
 from hetccl.border.tcp.nics import network_id
-from hetccl.border.tcp.rails import Rail, error_text
+from hetccl.border.tcp.rails import Rail, error_text, share_sockets
 from hetccl.engine._native import Engine, Link, Transport
 
 _log = logging.getLogger("hetccl")
-_RETRY_SECONDS = 0.02
-_OUTAGE_RETRY_SECONDS = 0.2
 _TCP_RAILS_WITH_RDMA = 2  # They set up queue pairs, and take over if all RDMA rails fail.
 SHARED_MEMORY = "shared memory"
 """The name of the transport between the processes of one host."""
@@ -47,7 +44,7 @@ class TransportChoice(NamedTuple):
     """How this end's data gets to an RDMA NIC, and why."""
 
 
-class RdmaRequired(ConnectionRefusedError):
+class RdmaRequired(handshake.Refused):
     """An end has `HETCCL_TRANSPORT=rdma`, but RDMA does not reach from one end to the other."""
 
 
@@ -59,12 +56,19 @@ class ConnectionManager:
     """
 
     def __init__(
-        self, engine: Engine, listener: Listener, rdma: Rdma, host: str, outage_seconds: float
+        self,
+        engine: Engine,
+        listener: Listener,
+        rdma: Rdma,
+        host: str,
+        outage_seconds: float,
+        checksums: bool = True,
     ) -> None:
         self.engine = engine
         self.listener = listener
         self.rdma = rdma
-        self.outage_seconds = outage_seconds
+        self.checksums = checksums
+        """Whether this end wants its TCP links to check each frame. They do if either end does."""
         self.links = Links(engine, listener)
         self._streams = streams.StreamOpener(listener)
         self.address = PeerAddress(
@@ -82,9 +86,9 @@ class ConnectionManager:
         """Descriptors of shared memory that the job's ranks on this host may ask for, by name."""
         self.choices: dict[int, TransportChoice] = {}
         """The transport of each link, by the peer's process id."""
-        self._dial_locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
-        """A lock for each peer's process id, kept only while some task dials it or waits to."""
-        self._answering: set[int] = set()
+        self.dialler = Dialler(
+            engine, self.links, self.address, self.rails_to, self._open_link, outage_seconds
+        )
         self._has_warned_of_tcp = False
         listener.services |= {
             Role.CONTROL: self._answer,
@@ -95,7 +99,10 @@ class ConnectionManager:
 
     def dial(self, peer: PeerAddress, seconds: float, delay: float = 0) -> "Future[None]":
         """Link to a peer in the background, unless there is a link. May end in `OSError`."""
-        return self.listener.run(self._link(peer, seconds, delay))
+        may_ask = (
+            peer.process_id not in self.choices
+        )  # One that had a link has died, if it refuses.
+        return self.listener.run(self.dialler.link(peer, seconds, delay, may_ask))
 
     def fetch(self, peer: PeerAddress, name: int, seconds: float) -> "Future[int]":
         """Get a descriptor of the shared memory that a process on this host offers."""
@@ -139,46 +146,24 @@ class ConnectionManager:
         if name in self.offers:
             socket.send_fds(sock, [b"!"], [self.offers[name]])
 
-    async def _link(self, peer: PeerAddress, seconds: float, delay: float) -> None:
-        await asyncio.sleep(delay)
-        async with asyncio.timeout(seconds), self._dial_lock(peer.process_id):
-            deadline = time.monotonic() + self.outage_seconds
-            while not self.engine.connected(peer.process_id):
-                try:
-                    if self._can_link_to(peer.process_id) and await self._dial(peer):
-                        return
-                except OSError as error:  # A host that refuses has no such process any more.
-                    if isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
-                        raise
-                    await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
-                await asyncio.sleep(_RETRY_SECONDS)
-
-    def _dial_lock(self, process_id: int) -> asyncio.Lock:
-        return self._dial_locks.setdefault(process_id, asyncio.Lock())
-
-    def _can_link_to(self, process_id: int) -> bool:
-        return process_id not in self._answering and not self.engine.attached(process_id)
-
-    async def _dial(self, peer: PeerAddress) -> bool:
-        """Try once to make a link, and return whether the peer accepted.
-
-        It declines if it is dialling too, or has not yet noticed that the last link broke.
-        """
-        link_id = secrets.randbits(63)
-        tcp_rails = [] if self.address.shares_memory_with(peer) else await self.rails_to(peer)
+    async def _open_link(self, peer: PeerAddress, tcp_rails: list[Rail]) -> None:
+        """Make a link over these rails, or with none in shared memory, unless the peer declines."""
+        link_id = streams.new_attempt_id()
         first_rail = tcp_rails[0] if tcp_rails else None
         control = await self.listener.call(peer, first_rail, Role.CONTROL, link_id)
-        with streams.closing([control]) as socks:
-            if not await messages.receive(control):
-                return False
+        with streams.closing(control) as socks:
+            welcome = await messages.receive(control)
+            if not welcome:
+                return
+            checksums = bool(tcp_rails) and (self.checksums or welcome["checksums"])
             seconds = round_trip(control)
-            tcp_rails = [rail._replace(round_trip=seconds) for rail in tcp_rails]
+            tcp_rails = share_sockets(tcp_rails, seconds)
             choice, transport, pairs = await self._choose_transport(peer, control, first_rail)
             if transport:
                 tcp_rails = [
                     rail._replace(max_sockets=1) for rail in tcp_rails[:_TCP_RAILS_WITH_RDMA]
                 ]
-            counts = await self._open_sockets(socks, peer, tcp_rails or [None], link_id)
+            counts = await self._streams.open(socks, peer, tcp_rails or [None], link_id)
             if tcp_rails:
                 monitored = [reconnect.monitored_rail(rail) for rail in tcp_rails]
             else:
@@ -187,32 +172,19 @@ class ConnectionManager:
                 "route": choice,
                 "host": self.address.host,
                 "counts": counts,
+                "checksums": checksums,
                 "rails": [rail.mirrored for rail in monitored],
             }
             await messages.send(control, setup)
             async with streams.handing_over(socks, counts, dialled=True) as rails:
-                link = self.engine.attach(peer.process_id, rails, transport)
+                link = self.engine.attach(peer.process_id, rails, transport, checksums)
         monitor = self._new_monitor(link, peer.process_id, peer.host, pairs, monitored)
         self._record_choice(monitor, choice, pairs)
         self.links.set_round_trip(monitor, seconds)
         reconnector = reconnect.Reconnector(self.listener, self._streams, monitor, peer, link_id)
         reconnector.adopt(self.rdma, pairs, tcp_rails)
         self.links.add(monitor, link_id, reconnector.search(self._possible_rails(peer, choice)))
-        return True
-
-    async def _open_sockets(
-        self,
-        socks: list[socket.socket],
-        peer: PeerAddress,
-        rails: Sequence[Rail | None],
-        link_id: int,
-    ) -> list[int]:
-        """Add each rail's connections to `socks`, and return how many each rail has."""
-        counts = [streams.count_for(rail) for rail in rails]
-        for index, (rail, count) in enumerate(zip(rails, counts, strict=True)):
-            missing = count - 1 if index == 0 else count  # The control connection is open already.
-            await self._streams.add(socks, missing, peer, rail, link_id)
-        return counts
+        self.dialler.on_linked(peer.process_id)
 
     def _possible_rails(self, peer: PeerAddress, choice: TransportChoice) -> int:
         """Return how many TCP rails the link would have with all NICs up, or 0 to seek none."""
@@ -247,40 +219,37 @@ class ConnectionManager:
         return transport, pairs
 
     async def _answer(self, sock: socket.socket, process_id: int, link_id: int) -> None:
-        # If two processes dial each other at once, the dial from the lower process id goes on.
-        own_dial_wins = (
-            self.address.process_id < process_id and self._dial_lock(process_id).locked()
-        )
-        if own_dial_wins or not self._can_link_to(process_id):
+        if not self.dialler.may_answer(process_id):
             await messages.send(sock, False)
             return
-        self._answering.add(process_id)
-        try:
-            with self._streams.gathering(sock, process_id, link_id) as socks:
-                await messages.send(sock, True)
-                pairs: PortPairs = []
-                transport = None
+        with (
+            self.dialler.answering(process_id),
+            self._streams.gathering(sock, process_id, link_id) as socks,
+        ):
+            await messages.send(sock, {"checksums": self.checksums})
+            pairs: PortPairs = []
+            transport = None
+            message = await messages.receive(sock)
+            if "ports" in message:
+                transport, pairs = await self._accept_rdma(sock, message["ports"])
                 message = await messages.receive(sock)
-                if "ports" in message:
-                    transport, pairs = await self._accept_rdma(sock, message["ports"])
-                    message = await messages.receive(sock)
-                # Decode it all first: once the engine has the link, nothing may fail before the
-                # link has its monitor.
-                choice = msgspec.convert(message["route"], TransportChoice)
-                host = msgspec.convert(message["host"], str)
-                counts = msgspec.convert(message["counts"], list[int])
-                monitored = [MonitoredRail.from_peer(rail) for rail in message["rails"]]
-                if len(monitored) != len(counts):
-                    raise ValueError(f"{len(monitored)} rails have {len(counts)} socket counts")
-                seconds = round_trip(sock)
-                async with streams.handing_over(socks, counts, dialled=False) as rails:
-                    link = self.engine.attach(process_id, rails, transport)
-        finally:
-            self._answering.remove(process_id)
+            # Decode it all first: once the engine has the link, nothing may fail before the
+            # link has its monitor.
+            choice = msgspec.convert(message["route"], TransportChoice)
+            host = msgspec.convert(message["host"], str)
+            counts = msgspec.convert(message["counts"], list[int])
+            checksums = msgspec.convert(message["checksums"], bool)
+            monitored = [MonitoredRail.from_peer(rail) for rail in message["rails"]]
+            if len(monitored) != len(counts):
+                raise ValueError(f"{len(monitored)} rails have {len(counts)} socket counts")
+            seconds = round_trip(sock)
+            async with streams.handing_over(socks, counts, dialled=False) as rails:
+                link = self.engine.attach(process_id, rails, transport, checksums)
         monitor = self._new_monitor(link, process_id, host, pairs, monitored)
         self._record_choice(monitor, choice, pairs)
         self.links.set_round_trip(monitor, seconds)
         self.links.add(monitor, link_id)
+        self.dialler.on_linked(process_id)
 
     async def _accept_rdma(
         self, sock: socket.socket, ports: object
@@ -303,7 +272,7 @@ class ConnectionManager:
         stream_rails: list[MonitoredRail],
     ) -> LinkMonitor:
         """Make a link's monitor. As in the engine, the RDMA rails come first."""
-        monitor = LinkMonitor(link, process_id, host, self.outage_seconds)
+        monitor = LinkMonitor(link, process_id, host, self.dialler.outage_seconds)
         for index, (name, port_info) in enumerate(pairs):
             port = self.rdma.ports[name]
             tier = Tier.SPARE if port.is_spare or port_info.is_spare else Tier.FIRST
@@ -340,9 +309,14 @@ class ConnectionManager:
         _log.info("linked to %s by %s", monitor.host, ": ".join(parts))
 
 
+def has_answered(error: BaseException) -> bool:
+    """Whether a dial that failed has still shown that the peer is alive."""
+    return isinstance(error, RdmaRequired | BlackHole | handshake.PeerOutOfFiles)
+
+
 def explain_failure(error: BaseException) -> str:
     """Say why a dial failed, and what to try."""
-    if isinstance(error, RdmaRequired):
+    if has_answered(error):
         return str(error)
     hint = "if it is alive, set HETCCL_SOCKET_IFNAME to a network that the hosts share"
     return f"cannot connect ({error_text(error)}); {hint}"

@@ -49,6 +49,8 @@ class RailReport(NamedStruct, frozen=True):
     rate: float
     """The bytes a second that the rail moves while it is busy, or 0 until that is known."""
     failures: int
+    corrupted: int = 0
+    """The frames that arrived on the rail, failed their checksums, and were sent again."""
 
 
 class Reading(NamedTuple):

@@ -16,6 +16,7 @@ import msgspec
 
 from hetccl.border.health import Health, RailReport, RailStatus, Reading, assess
 from hetccl.border.rdma.counters import PortStatus
+from hetccl.border.tcp.mtu import BlackHole
 from hetccl.engine._native import EXCLUDED, Link, RailState
 
 _log = logging.getLogger("hetccl")
@@ -52,6 +53,8 @@ class MonitoredRail:
     port_status: Callable[[], PortStatus] = PortStatus
     """Reads the rail's RDMA port. The default, for other transports, reports no problem."""
     health: Health = field(default_factory=Health)
+    cause: str = ""
+    """What the latest attempt to reconnect has shown to be wrong with the path, if anything."""
 
     @property
     def mirrored(self) -> _MirroredRail:
@@ -134,6 +137,7 @@ class LinkMonitor:
                 resent=state.resent,
                 rate=state.rate,
                 failures=state.failures,
+                corrupted=state.corrupted,
             )
             reports.append(report)
         return reports
@@ -202,10 +206,13 @@ class LinkMonitor:
         start = time.monotonic()
         try:
             while self.is_broken(index):
+                rail = self.rails[index]
                 try:
                     await attempt()
+                    rail.cause = ""
                 except OSError as error:
-                    _log.debug("cannot reconnect %s yet: %r", self.rails[index], error)
+                    rail.cause = str(error) if isinstance(error, BlackHole) else ""
+                    _log.debug("cannot reconnect %s yet: %r", rail, error)
                 is_recent = time.monotonic() < start + self._outage_seconds
                 await asyncio.sleep(_FAST_POLL_SECONDS if is_recent else _SLOW_POLL_SECONDS)
         finally:
@@ -225,5 +232,7 @@ class LinkMonitor:
         self._outage_began = min(self._outage_began, time.monotonic())
         is_overdue = time.monotonic() >= self._outage_began + self._outage_seconds
         if is_overdue and all(rail.health.reading.fault for rail in needed):
-            faults = "; ".join(f"{rail}: {rail.health.reading.fault}" for rail in needed)
+            faults = "; ".join(
+                f"{rail}: {rail.cause or rail.health.reading.fault}" for rail in needed
+            )
             self.link.cut(f"{cause} ({faults}), after {self._outage_seconds:g} s")

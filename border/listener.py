@@ -4,10 +4,15 @@ It has an event loop on a thread of its own. No collective's data ever passes th
 """
 
 import asyncio
+import contextlib
+import errno
 import logging
+import os
+import resource
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -15,15 +20,22 @@ from typing import Any, TypeVar
 from hetccl.border import handshake, messages
 from hetccl.border.address import PeerAddress
 from hetccl.border.handshake import Role
+from hetccl.border.tcp.mtu import BlackHole
 from hetccl.border.tcp.nics import Interface
-from hetccl.border.tcp.rails import Endpoint, Rail, find_rails, new_socket
+from hetccl.border.tcp.ports import listen
+from hetccl.border.tcp.rails import Endpoint, Rail, find_rails
+from hetccl.engine.exhaustion import explain_exhaustion
 
 _log = logging.getLogger("hetccl")
 _Result = TypeVar("_Result")
 
 _HANDSHAKE_SECONDS = 60.0
 _PARKING_SECONDS = 2.0
-_MAX_UNAUTHENTICATED = 256  # Beyond this many unfinished handshakes, the oldest is dropped.
+_LATE_PROBE_SECONDS = 4.0
+# Beyond this many unfinished handshakes, the oldest is dropped, unless it is part of a burst.
+_MAX_UNAUTHENTICATED = 256
+_MAX_BURST, _BURST_SECONDS = 4096, 5.0
+_SPARE_DESCRIPTORS = 8  # A connection is refused unless this many are left to finish its link.
 
 Service = Callable[[socket.socket, int, int], Awaitable[None]]
 """A service takes the socket, the dialler's process id and the subject.
@@ -36,8 +48,14 @@ class Listener:
     """Owns a process's listening sockets, and gives each connection to the service of its role."""
 
     def __init__(
-        self, process_id: int, nics: list[Interface], loopback: Interface, token: str
+        self,
+        process_id: int,
+        nics: list[Interface],
+        loopback: Interface,
+        token: str,
+        ports: range | None = None,
     ) -> None:
+        """It listens on `ports`, except on loopback. By default the kernel chooses."""
         self.process_id = process_id
         self._nics = nics
         self._token = token
@@ -47,20 +65,24 @@ class Listener:
         unix_server = socket.socket(socket.AF_UNIX)
         unix_server.setblocking(False)
         unix_server.bind(_unix_address(process_id))
+        unix_server.listen(socket.SOMAXCONN)
         self._servers = [unix_server]
         self.endpoints = tuple(
-            end for nic in nics for end in self._bind(nic, to_device=len(nics) > 1)
+            end for nic in nics for end in self._bind(nic, ports, to_device=len(nics) > 1)
         )
         if nics[0].is_loopback:
             self.local = self.endpoints[0]
         else:
-            self.local = self._bind(loopback, to_device=False)[0]
+            self.local = self._bind(loopback, None, to_device=False)[0]
         self._key = handshake.make_key(self.secret, token)
-        self._unauthenticated: dict[socket.socket, asyncio.Task[None]] = {}
+        self._unauthenticated: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}
+        """When each connection that is still in its handshake came, and its handler."""
+        self._spare_descriptor = os.open(os.devnull, os.O_RDONLY)
+        self.black_holes: dict[tuple[str, str], BlackHole] = {}
+        """The paths that drop large packets, by the local NIC and the address at their end."""
         self._handlers: set[asyncio.Task[None]] = set()
         self._loop = asyncio.SelectorEventLoop()
         for server in self._servers:
-            server.listen(socket.SOMAXCONN)
             self._loop.add_reader(server, self._accept, server)
         threading.Thread(target=self._loop.run_forever, name="hetccl-links", daemon=True).start()
 
@@ -93,10 +115,31 @@ class Listener:
         """Find the TCP rails from this process's NICs to a peer's."""
 
         async def probe(rail: Rail) -> None:
-            with await rail.connect() as sock:
-                await handshake.greet(sock, self._key_of(peer), self.process_id, peer.process_id)
+            # Once other rails have answered, this goes on, to tell why the rail is left out.
+            task = asyncio.ensure_future(self.probe(peer, rail))
+            self._handlers.add(task)
+            task.add_done_callback(self._handlers.discard)
+            try:
+                await asyncio.shield(task)
+            except asyncio.CancelledError:
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
+                self._loop.call_later(_LATE_PROBE_SECONDS, task.cancel)
+                raise
 
         return await find_rails(self._nics, peer.endpoints, probe)
+
+    async def probe(self, peer: PeerAddress, rail: Rail) -> None:
+        """Raise `OSError` unless the rail reaches the peer, with packets of every size."""
+        path = rail.local_nic, rail.ip
+        try:
+            with await rail.connect() as sock:
+                await handshake.probe(sock, self._key_of(peer), self.process_id, peer.process_id)
+        except BlackHole as error:
+            if path not in self.black_holes:
+                _log.warning("not using %s to %s on %s: %s", *path, peer.host, error)
+            self.black_holes[path] = error
+            raise
+        self.black_holes.pop(path, None)
 
     async def call(
         self, peer: PeerAddress, rail: Rail | None, role: Role, subject: int = 0
@@ -117,7 +160,7 @@ class Listener:
     def _key_of(self, peer: PeerAddress) -> bytes:
         return handshake.make_key(peer.secret, self._token)
 
-    def _bind(self, nic: Interface, to_device: bool) -> list[Endpoint]:
+    def _bind(self, nic: Interface, allowed: range | None, to_device: bool) -> list[Endpoint]:
         """Listen on each address of a NIC.
 
         With `to_device`, an address gets a socket that is tied to the NIC as well as a routed one.
@@ -129,8 +172,7 @@ class Listener:
             ports = []
             try:
                 for device in devices:
-                    sock = new_socket(ip, device)
-                    sock.bind((ip, 0))
+                    sock = listen(ip, device, allowed)
                     self._servers.append(sock)
                     _, port, *_ = sock.getsockname()
                     ports.append(port)
@@ -145,12 +187,16 @@ class Listener:
     def _accept(self, server: socket.socket) -> None:
         try:
             sock, _ = server.accept()
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._accept_to_refuse(server)
             return
         sock.setblocking(False)
-        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
-            oldest = next(iter(self._unauthenticated))
-            self._unauthenticated.pop(oldest).cancel()
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if sock.fileno() + _SPARE_DESCRIPTORS >= limit:  # The kernel gives the lowest free number.
+            self._refuse(sock)
+            return
+        self._drop_stale_handshakes()
 
         def clean_up(task: asyncio.Task[None]) -> None:
             self._unauthenticated.pop(sock, None)
@@ -158,9 +204,33 @@ class Listener:
             sock.close()
 
         task = self._loop.create_task(self._answer(sock))
-        self._unauthenticated[sock] = task
+        self._unauthenticated[sock] = time.monotonic(), task
         self._handlers.add(task)
         task.add_done_callback(clean_up)
+
+    def _drop_stale_handshakes(self) -> None:
+        while len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+            oldest, (came, task) = next(iter(self._unauthenticated.items()))
+            is_burst = time.monotonic() < came + _BURST_SECONDS
+            if is_burst and len(self._unauthenticated) < _MAX_BURST:
+                return
+            del self._unauthenticated[oldest]
+            task.cancel()
+
+    def _accept_to_refuse(self, server: socket.socket) -> None:
+        """With no descriptor left, the spare one lets this process tell the dialler why."""
+        spare, self._spare_descriptor = self._spare_descriptor, -1
+        with contextlib.suppress(OSError):
+            os.close(spare)
+            self._refuse(server.accept()[0])
+        with contextlib.suppress(OSError):
+            self._spare_descriptor = os.open(os.devnull, os.O_RDONLY)
+
+    def _refuse(self, sock: socket.socket) -> None:
+        error = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        _log.warning("this process refused a connection, since %s", explain_exhaustion(error))
+        with sock, contextlib.suppress(OSError):
+            sock.send(handshake.OUT_OF_FILES)
 
     async def _answer(self, sock: socket.socket) -> None:
         try:

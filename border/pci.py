@@ -1,8 +1,10 @@
-"""How far apart two PCI devices are, from their places in sysfs."""
+"""How far apart two PCI devices are, from NCCL's topology file or their places in sysfs."""
 
 from collections.abc import Collection
 from enum import IntEnum
 from pathlib import Path
+
+from hetccl.border import topo_file
 
 SYSFS = Path("/sys")
 
@@ -49,6 +51,10 @@ def devices(vendor: int, classes: Collection[int]) -> list[str]:
 
 
 def distance(one: Path, other: Path) -> Distance:
+    described = topo_file.routes()
+    routes = [described.get(device.resolve().name) for device in (one, other)]
+    if routes[0] and routes[1]:
+        return _described_distance(routes[0], routes[1])
     # A route is the root complex, a root port, two ports for each switch, and the device.
     route = _route(one)
     other_route = _route(other)
@@ -62,6 +68,19 @@ def distance(one: Path, other: Path) -> Distance:
         return Distance.PIX if unshared <= 2 else Distance.PXB
     numa_nodes = {read(device / "numa_node") for device in (one, other)}
     return Distance.PHB if route and other_route and len(numa_nodes) == 1 else Distance.SYS
+
+
+def _described_distance(route: topo_file.Route, other: topo_file.Route) -> Distance:
+    if route[0] != other[0]:
+        return Distance.SYS
+    if len(route) == 1 or route[:2] != other[:2]:
+        return Distance.PHB
+    return Distance.PIX if route == other else Distance.PXB
+
+
+def is_grace() -> bool:
+    """Whether the CPU is NVIDIA's, through which a NIC reaches a GPU at full speed."""
+    return read(SYSFS / "devices/soc0/soc_id") == "jep106:036b:0241"
 
 
 def _route(device: Path) -> list[str]:

@@ -5,7 +5,6 @@ The end that made the link does this, since only it is known to reach the other.
 
 import asyncio
 import contextlib
-import secrets
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -91,16 +90,18 @@ class Reconnector:
         async with asyncio.timeout(_REACHABILITY_SECONDS):
             sock = await rail.connect()
             sock.close()
+        async with asyncio.timeout(_RECONNECT_SECONDS):
+            await self._listener.probe(self._peer, rail)
         if self._monitor.is_broken(index):
             await self._connect(index, rail)
 
     async def _connect(self, index: int, rail: Rail) -> None:
         """Give a TCP rail new connections. An index just past the last adds a rail."""
         monitor = self._monitor
-        attempt_id = secrets.randbits(63)
+        attempt_id = streams.new_attempt_id()
         async with asyncio.timeout(_RECONNECT_SECONDS):
             control = await self._listener.call(self._peer, rail, Role.RECONNECT, attempt_id)
-            with streams.closing([control]) as socks:
+            with streams.closing(control) as socks:
                 rail = rail._replace(round_trip=delay.round_trip(control))
                 count = streams.count_for(rail)
                 request = [self._link_id, index, count, monitored_rail(rail).mirrored]
@@ -108,7 +109,7 @@ class Reconnector:
                 if not await messages.receive(control):
                     monitor.link.cut("no path reached it for too long, and it gave up")
                     return
-                await self._opener.add(socks, count - 1, self._peer, rail, attempt_id)
+                await self._opener.open(socks, self._peer, [rail], attempt_id)
                 await messages.send(control, None)
                 async with streams.handing_over(socks, [count], dialled=True) as (new_streams,):
                     monitor.link.reconnect(index, new_streams)

@@ -56,7 +56,7 @@ def _from_job(job: str) -> "Sequence[Record | Silence]":
 
     if ":" not in job and not job.isdecimal():
         raise UsageError(f"there is no folder {job}; give one of records, or a job as --help says")
-    answers = job_client.fetch_records(job_client.find_ranks(job))
+    answers = job_client.fetch_records(job_client.find_ranks(job_client.resolve(job)))
     silences = [answer for answer in answers if isinstance(answer, Silence)]
     refusals = [silence for silence in silences if silence.why is SilenceReason.REFUSED]
     if refusals or len(silences) == len(answers):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import json
 import os
 import secrets
@@ -23,17 +24,30 @@ if TYPE_CHECKING:
     from hetccl.islands.peer_info import PeerInfo
 
 JOB_HELP = (
-    "A rank's or torchrun's pid, MASTER_ADDR:MASTER_PORT, file://STORE, or an elastic job's "
+    "A rank's or launcher's pid, MASTER_ADDR:MASTER_PORT, file://STORE, or an elastic job's "
     "tcp://HOST:PORT[/JOB] or etcd://HOST:PORT[/JOB]."
 )
 _TIMEOUT_SECONDS = 5.0
-_STORE_ADDRESS_VARIABLES = (
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "SLURM_STEP_NODELIST",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-)
+_SIGNS_OF_A_RANK = ("MASTER_PORT", "SLURM_STEP_NODELIST", "PMIX_NAMESPACE", "HETCCL_STORE")
+_LAUNCHER_PREFIXES = ("MASTER_", "SLURM_", "OMPI_COMM_", "MV2_COMM_", "PMI", "MPI_LOCAL")
+
+
+def resolve(job: str) -> str:
+    """Turns a pid into the address of its job's store, and takes on that job's HETCCL_TOKEN."""
+    from hetccl.bootstrap import launchers
+
+    if not job.isdecimal():
+        return job
+    environment = _environment_of(int(job))
+    if token := environment.get("HETCCL_TOKEN"):
+        os.environ.setdefault("HETCCL_TOKEN", token)
+    if store := environment.get("HETCCL_STORE"):
+        return store
+    for name in {*os.environ, *environment}:
+        if name.startswith(_LAUNCHER_PREFIXES):
+            os.environ[name] = environment.get(name, "")
+    host, port = launchers.store_address()
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_elastic(job: str) -> bool:
@@ -90,10 +104,12 @@ def fetch_records(peer_addresses: "Sequence[PeerAddress]") -> "list[Record | Sil
 
 def _read_directory(job: str) -> "list[PeerAddress]":
     """Reads the ranks' addresses from the torch store of a job that is not elastic."""
+    from hetccl.elastic.store.client import parse_address
+
     path = job.removeprefix("file://")
     address = None
     if not job.startswith("file://"):
-        address = _store_address(job)
+        address = parse_address(job)
     elif not Path(path).is_file():
         raise UsageError(f"there is no store at {path}; give the job's init_method")
     found: concurrent.futures.Future[list[PeerAddress]] = concurrent.futures.Future()
@@ -127,26 +143,15 @@ def _read_directory(job: str) -> "list[PeerAddress]":
         ) from error
 
 
-def _store_address(job: str) -> tuple[str, int]:
-    from hetccl.bootstrap import launchers
-    from hetccl.elastic.store.client import parse_address
-
-    if not job.isdecimal():
-        return parse_address(job)
-    environment = _environment_of(int(job))
-    for name in _STORE_ADDRESS_VARIABLES:
-        os.environ[name] = environment.get(name, "")
-    return launchers.store_address()
-
-
 def _environment_of(pid: int) -> Mapping[str, str]:
     """Returns the environment of a rank that the process has started, or else its own."""
     try:
         process = psutil.Process(pid)
-        for each in (*process.children(), process):
-            environment = each.environ()
-            if "MASTER_PORT" in environment or "SLURM_STEP_NODELIST" in environment:
-                return environment
+        for each in (*reversed(process.children(recursive=True)), process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                environment = each.environ()
+                if any(name in environment for name in _SIGNS_OF_A_RANK):
+                    return environment
     except (psutil.Error, OverflowError) as error:
         raise UsageError(f"cannot look at process {pid} ({error}); give one of your own") from error
     raise UsageError(f"process {pid} was started with no MASTER_PORT; give the store's HOST:PORT")

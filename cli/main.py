@@ -11,6 +11,7 @@ from hetccl.cli.diagnose import diagnose
 from hetccl.cli.doctor.command import doctor
 from hetccl.cli.place import place
 from hetccl.cli.plan.command import plan
+from hetccl.cli.run.command import CONTEXT_SETTINGS, run
 from hetccl.cli.status import status
 from hetccl.cli.store import store
 from hetccl.cli.topo import topo
@@ -22,6 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(short_help="Start a job on some hosts.", context_settings=CONTEXT_SETTINGS)(run)
 app.command(short_help="Check devices, NICs and rails before a job.")(doctor)
 app.command(short_help="Time and check collectives.")(bench)
 app.command(short_help="Draw a described cluster, or this host.")(topo)

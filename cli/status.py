@@ -25,7 +25,7 @@ def status(job: Annotated[str, typer.Argument(help=job_client.JOB_HELP)]) -> Non
     """Show a job's ranks, its counters by collective and by rail, and an elastic job's events."""
     from hetccl.diagnosis.records import Record
 
-    console = display.console()
+    console, job = display.console(), job_client.resolve(job)
     if job_client.is_elastic(job):
         answers = job_client.fetch_records(_print_view(console, job))
     else:

@@ -41,7 +41,7 @@ def topo(
     from hetccl.topology.readers import own
 
     if labels:
-        fleet, _ = this_host([*map(_located, files or ())])
+        fleet, _ = this_host([*map(locate, files or ())])
         print(",".join(map("=".join, labels_of(fleet, fleet.hosts[0]).items())), flush=True)
         return
     fleet, devices = (read(files), []) if files else this_host()
@@ -58,13 +58,13 @@ def topo(
 def read(files: Sequence[str]) -> "Fleet":
     from hetccl.topology.readers import load
 
-    fleet = load(*map(_located, files))
+    fleet = load(*map(locate, files))
     for note in fleet.notes:
         print(f"hetccl: {note}", file=sys.stderr)
     return fleet
 
 
-def _located(file: str) -> str:
+def locate(file: str) -> str:
     """The path of a file or of a sample. A user's file wins over a sample of the same name."""
     from hetccl.topology import fleet
 

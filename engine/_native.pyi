@@ -160,6 +160,7 @@ class RailState:
     tier: int
     fault: str
     failures: int
+    corrupted: int
     sent: int
     eager: int
     resent: int
@@ -186,7 +187,12 @@ class Engine:
     @staticmethod
     def start(process_id: int, arena_bytes: int, scratch_bytes: int, /) -> Engine: ...
     def attach(
-        self, process_id: int, rails: Sequence[_Rail], rdma: Transport | None, /
+        self,
+        process_id: int,
+        rails: Sequence[_Rail],
+        rdma: Transport | None,
+        /,
+        checksums: bool = False,
     ) -> Link: ...
     def attached(self, process_id: int, /) -> bool: ...
     def send_note(self, process_id: int, note: str, /) -> None: ...

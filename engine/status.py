@@ -6,6 +6,8 @@ from collections.abc import Callable
 from hetccl.engine import _native
 from hetccl.engine._native import Cause
 from hetccl.engine.errors import HetcclError, VendorError
+from hetccl.engine.exhaustion import explain_exhaustion
+from hetccl.engine.failures import RankNames
 
 _MISMATCH_GRACE_SECONDS = 1.0  # How long a vendor's error waits for a better explanation.
 
@@ -17,17 +19,26 @@ class GroupStatus:
     """
 
     def __init__(
-        self, native: _native.Group, timeout: float, explain: Callable[[], HetcclError]
+        self,
+        native: _native.Group,
+        timeout: float,
+        explain: Callable[[], HetcclError],
+        names: RankNames,
     ) -> None:
         """`explain` turns the engine's record of the failure into an exception."""
         self._native = native
         self._explain = explain
+        self.names = names
         self.timeout = timeout
         self.has_device_fault = False
 
     @property
     def failed(self) -> bool:
         return self._native.failed
+
+    def name(self, rank: int) -> str:
+        """A rank of the group as errors name it, such as "rank 3 on b"."""
+        return f"{self.names.name([rank])} on {self.names.hosts[rank]}"
 
     def set_timeout(self, seconds: float) -> None:
         """Set the timeout of the calls that start from now on."""
@@ -54,7 +65,8 @@ class GroupStatus:
     def fail_with(self, error: BaseException) -> None:
         """Fail the group because of an exception on this rank."""
         if not isinstance(error, VendorError):
-            self.fail(Cause.aborted, f"{type(error).__name__} {error}".strip())
+            reason = explain_exhaustion(error) or f"{type(error).__name__} {error}".strip()
+            self.fail(Cause.aborted, reason)
             return
         # A library also fails when ranks call different collectives. The consistency check is then
         # about to name the odd rank, which tells the user more.

@@ -3,10 +3,12 @@
 import logging
 import math
 import os
+import re
 import socket
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from hetccl.border import nccl_conf
 from hetccl.border.rdma import config
 from hetccl.engine.errors import UsageError
 from hetccl.vendors import CAPABILITIES, VENDORS
@@ -49,6 +51,10 @@ class Settings:
     """HETCCL_RECORDS. The folder in which the process keeps its record."""
     metrics: tuple[str, int] | None = None
     """HETCCL_METRICS. Where it serves its counters; the port counts up with the local rank."""
+    ports: range | None = None
+    """HETCCL_PORTS. The TCP ports that it may listen on."""
+    checksums: bool = True
+    """HETCCL_CHECKSUMS. Whether each frame over TCP is checked."""
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -57,6 +63,7 @@ class Settings:
         emulate, vendor = flag("HETCCL_EMULATE"), named_vendor()
         if emulate and not vendor:
             raise UsageError(f"HETCCL_EMULATE needs HETCCL_VENDOR, one of {', '.join(VENDORS)}")
+        nccl = nccl_conf.variables()
         return cls(
             vendor=vendor or next((n for n, v in VENDORS.items() if v.device_count()), "cpu"),
             emulate=emulate and vendor != "cpu",
@@ -64,17 +71,19 @@ class Settings:
             island=_text("HETCCL_ISLAND"),
             cluster=cluster_files(),
             costs=_text("HETCCL_COSTS"),
-            interfaces=_text("HETCCL_SOCKET_IFNAME") or _text("NCCL_SOCKET_IFNAME"),
+            interfaces=interface_names(),
             nic_gbps=_positive("HETCCL_NIC_GBPS"),
             transport=_choice("HETCCL_TRANSPORT", ("auto", "tcp", "rdma")) or "auto",
             rdma_variables=tuple(
-                (name, text) for name in config.VARIABLES if (text := _text(name))
+                (name, text) for name in config.VARIABLES if (text := nccl.get(name) or _text(name))
             ),
             fixed_shares=flag("HETCCL_FIXED_SHARES"),
             outage=_positive("HETCCL_OUTAGE_SECONDS") or 8.0,
             token=job_token(),
             records=_text("HETCCL_RECORDS"),
             metrics=_listen_address("HETCCL_METRICS"),
+            ports=port_range("HETCCL_PORTS"),
+            checksums=flag("HETCCL_CHECKSUMS", default=True),
         )
 
 
@@ -82,9 +91,24 @@ def host_name() -> str:
     return _text("HETCCL_HOSTID") or socket.gethostname()
 
 
+def interface_names() -> str:
+    return _text("HETCCL_SOCKET_IFNAME") or nccl_conf.variables().get("NCCL_SOCKET_IFNAME", "")
+
+
+def local_rank() -> int | None:
+    """The rank's place on its host. Slurm is last, since the other launchers can run under it."""
+    return integer(
+        "LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MPI_LOCALRANKID",
+        "SLURM_LOCALID",
+    )
+
+
 def waits_in_backward() -> bool:
     """HETCCL_WAIT_IN_BACKWARD. Whether `backward()` ends by waiting for its collectives."""
-    return not _text("HETCCL_WAIT_IN_BACKWARD") or flag("HETCCL_WAIT_IN_BACKWARD")
+    return flag("HETCCL_WAIT_IN_BACKWARD", default=True)
 
 
 def job_token() -> str:
@@ -99,8 +123,18 @@ def named_vendor() -> str:
     return _choice("HETCCL_VENDOR", CAPABILITIES)
 
 
-def flag(name: str) -> bool:
-    return _choice(name, ("0", "1", "false", "true")) in ("1", "true")
+def flag(name: str, default: bool = False) -> bool:
+    value = _choice(name, ("0", "1", "false", "true"))
+    return value in ("1", "true") if value else default
+
+
+def port_range(name: str) -> range | None:
+    if not (text := _text(name)):
+        return None
+    match = re.fullmatch(r"([0-9]{1,5})\s*[-:]\s*([0-9]{1,5})", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]) < 65536:
+        raise UsageError(f"{name} is {text!r}; set it to FIRST-LAST, such as 30000-30099")
+    return range(int(match[1]), int(match[2]) + 1)
 
 
 def integer(*names: str) -> int | None:
@@ -141,8 +175,7 @@ def _listen_address(name: str) -> tuple[str, int] | None:
     host, _, port = text.rpartition(":")
     if not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
         raise UsageError(f"{name} is {text!r}; set it to PORT, HOST:PORT or [IPV6]:PORT")
-    local_rank = integer("LOCAL_RANK", "SLURM_LOCALID") or 0
-    return host.strip("[]") or "127.0.0.1", int(port) + local_rank
+    return host.strip("[]") or "127.0.0.1", int(port) + (local_rank() or 0)
 
 
 def _log_to_stderr(level: str) -> None:

@@ -14,7 +14,8 @@ from hetccl.engine.errors import UsageError
 MAX_HOSTS = 1_000_000
 _MAX_NAME = 255
 _LONG_NUMBER = re.compile(r"\d{19}")
-_TERM = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)+")
+_TERM = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)++")
+_PLAIN = re.compile(rf"\w[\w.+-]{{0,{_MAX_NAME - 1}}}", re.ASCII)  # A name of any kind.
 _BRACKET = re.compile(r"\[\s*(\d+(?:-\d+)?(?:\s*,\s*\d+(?:-\d+)?)*)\s*\]", re.ASCII)
 _SPAN = re.compile(r"(\d+)(?:-(\d+))?")
 HOST_NAME = re.compile(r"\w[\w.+-]*|[\da-f]*(:[\da-f.]*){2,7}", re.IGNORECASE)
@@ -24,11 +25,16 @@ ANY_NAME = re.compile(r"[^\[\]]+")
 
 def expand(text: str, limit: int = MAX_HOSTS, syntax: re.Pattern[str] = ANY_NAME) -> list[str]:
     """Lists each name once, in the written order. Refuses more than `limit` before making any."""
-    terms = _TERM.findall(text)
-    if sum(_count(term, syntax) for term in terms) > limit:
-        raise UsageError(
-            f"{text[:80]!r} passes the limit of {MAX_HOSTS:,} names in all; check its ranges"
-        )
+    if limit > 0 and _PLAIN.fullmatch(text):  # A large file has little else.
+        return [text]
+    terms, count = [], 0
+    for found in _TERM.finditer(text):
+        terms.append(term := found[0])
+        count += 1 if _PLAIN.fullmatch(term) else _count(term, syntax)
+        if count > limit:
+            raise UsageError(
+                f"{text[:80]!r} passes the limit of {MAX_HOSTS:,} names in all; check its ranges"
+            )
     return list(dict.fromkeys(chain.from_iterable(map(_names, terms))))
 
 

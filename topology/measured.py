@@ -12,6 +12,7 @@ from hetccl.topology.group_topology import Cost
 VERSION = 1
 FABRIC = "fabric"
 BUS = "bus"
+_MAX_BYTES = 16 << 20
 
 Figures = Mapping[str, Cost]
 """One host's measured costs, keyed by `FABRIC`, `BUS`, `nic(name)` or `uplink(domain)`."""
@@ -54,13 +55,29 @@ class Measured:
     def load(cls, path: str) -> "Measured":
         """Reads a file of costs. An empty path gives no figures."""
         try:
-            return cls(_parse(json.loads(Path(path).read_bytes())) if path else {})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            return cls(_parse(json.loads(_read(path))) if path else {})
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            OverflowError,
+        ) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UsageError(
                 f"cannot read the costs in {path}: {cause}; write them with "
                 "`hetccl bench --save-costs`"
             ) from error
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
+    return data
 
 
 def _parse(document: Any) -> dict[str, dict[str, Figures]]:

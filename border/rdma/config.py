@@ -1,12 +1,17 @@
 """The settings for RDMA. Most are NCCL's own, since a cluster has those tuned already."""
 
 import ipaddress
+import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hetccl.border import pci
 from hetccl.border.pci import Distance
-from hetccl.engine.errors import UsageError
 
+_log = logging.getLogger("hetccl")
+_C_NUMBER = re.compile(r"[+-]?(?:(0x[0-9a-f]{1,16})|(0[0-7]{0,22})|[0-9]{1,19})", re.IGNORECASE)
+_INDICES = ("gid_index", "pkey_index")  # The nearest valid value would mean something else.
 # For each numeric variable: its field of `RdmaConfig`, and its largest value.
 _NUMBERS = {
     "NCCL_IB_GID_INDEX": ("gid_index", 255),
@@ -73,13 +78,16 @@ class RdmaConfig:
 
     @classmethod
     def parse(cls, variables: Mapping[str, str]) -> "RdmaConfig":
-        """Parse the `VARIABLES` that are set. As in NCCL, a negative number means the default."""
+        """Parse the `VARIABLES` that are set. A bad value costs a warning, and never RDMA."""
         numbers = {}
         for name, (field, maximum) in _NUMBERS.items():
-            if name in variables:
-                number = _parse_number(name, variables[name], maximum)
-                if number >= 0:
-                    numbers[field] = number
+            number = _parse_number(name, variables[name]) if name in variables else -1
+            if number > maximum:
+                number = -1 if field in _INDICES else maximum
+                outcome = "ignoring it" if number < 0 else f"using {number}"
+                _log.warning("%s is %s, which is too large; %s", name, variables[name], outcome)
+            if number >= 0:  # As in NCCL, a negative number means the default.
+                numbers[field] = number
         return cls(
             ports=variables.get("HETCCL_IB_HCA") or variables.get("NCCL_IB_HCA", ""),
             nearest_only="HETCCL_IB_HCA" not in variables,
@@ -90,28 +98,33 @@ class RdmaConfig:
         )
 
 
-def _parse_number(name: str, text: str, maximum: int) -> int:
-    try:
-        number = int(text, 16 if text.lower().startswith("0x") else 10)
-        if number <= maximum:
-            return number
-    except ValueError:
-        pass
-    raise UsageError(f"{name} is {text!r}; set it to a number from 0 to {maximum}")
+def _parse_number(name: str, text: str) -> int:
+    """NCCL reads a number as C does, and ignores what follows it."""
+    match = _C_NUMBER.match(text)
+    if match is None:
+        _log.warning("ignoring %s, which is %r; set it to a number", name, text)
+        return -1
+    hexadecimal, octal = match.groups()
+    return int(match[0], 16 if hexadecimal else 8 if octal else 10)
 
 
 def _parse_network(text: str | None) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
     try:
         return ipaddress.ip_network(text, strict=False) if text else None
     except ValueError:
-        raise UsageError(f"NCCL_IB_ADDR_RANGE is {text!r}; write it like 10.0.0.0/16") from None
+        _log.warning("ignoring NCCL_IB_ADDR_RANGE, which is %r; write it like 10.0.0.0/16", text)
+        return None
 
 
 def _parse_gdr_level(variables: Mapping[str, str]) -> Distance:
+    default = Distance.PHB if pci.is_grace() else Distance.PXB
+    # NCCL also has paths over NVLink, on which no NIC lies, and two between PXB and PHB.
+    levels = dict.fromkeys(("NVL", "NVB", "C2C"), Distance.LOC)
+    levels |= dict.fromkeys(("P2C", "PXN"), default) | dict(Distance.__members__)
     name = "HETCCL_GDR_LEVEL" if "HETCCL_GDR_LEVEL" in variables else "NCCL_NET_GDR_LEVEL"
-    text = variables.get(name, "PXB").upper()
-    if text.isdecimal():
-        return Distance(min(int(text), Distance.SYS))
-    if text not in Distance.__members__:
-        raise UsageError(f"{name} is {text!r}; set it to one of {', '.join(Distance.__members__)}")
-    return Distance[text]
+    text = variables.get(name, default.name).upper()
+    if text[:1].isdecimal():
+        return Distance(min(max(_parse_number(name, text), 0), Distance.SYS))
+    if text not in levels:
+        _log.warning("ignoring %s, which is %r; set it to one of %s", name, text, ", ".join(levels))
+    return levels.get(text, default)

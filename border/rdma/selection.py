@@ -39,21 +39,16 @@ class Rdma:
         self.bus_id = bus_id
         if self.transport == "tcp" or not (self.found or "HETCCL_IB_HCA" in self._variables):
             return
-        try:
-            self._open(RdmaConfig.parse(self._variables))
-        except UsageError as error:
-            cause, fix = str(error).rsplit("; ", 1)
-            self.problems[""] = Unusable(cause, fix)
-
-    def _open(self, config: RdmaConfig) -> None:
+        config = RdmaConfig.parse(self._variables)
         if config.disabled and self.transport == "auto":
             return
         named = hcas.select(self.found, config.ports)
         if not named:
             names = ", ".join(hca.name for hca in self.found) or "none"
-            raise UsageError(
-                f"no RDMA port matches {config.ports!r}; set HETCCL_IB_HCA to some of: {names}"
+            self.problems[""] = Unusable(
+                f"no RDMA port matches {config.ports!r}", f"set HETCCL_IB_HCA to some of: {names}"
             )
+            return
         for hca in sorted(named, key=lambda hca: self.distance(hca) or 0):
             nearest = next(iter(self.ports.values()), None)
             farther = nearest and self.distance(hca) != self.distance(nearest.hca)
@@ -87,11 +82,7 @@ class Rdma:
         """Use new values that do not conflict, for the links that open from now on."""
         if variables == self._variables or not self.ports:
             return
-        try:
-            config = RdmaConfig.parse(variables)
-        except UsageError as error:
-            _log.warning("keeping the earlier RDMA settings, since %s", error)
-            return
+        config = RdmaConfig.parse(variables)
         self._variables = variables
         for port in self.ports.values():
             port.config = config
@@ -210,6 +201,11 @@ class Rdma:
         if self.problems:
             outcome = "leaving out some RDMA ports" if self.ports else "using TCP, not RDMA"
             _log.warning("%s: %s", outcome, self._causes())
+        # Staging that was asked for, or that nothing can fix, needs no warning.
+        staged = [self.staged.get(name) for name in self._non_spare_ports()]
+        is_wanted = any(port.config.direct_within is Distance.LOC for port in self.ports.values())
+        if why := next((why for why in staged if why and why.fix and not is_wanted), None):
+            _log.warning("RDMA is slower, as it goes through host memory: %s", why)
 
     def transport_over(self, rails: PortPairs) -> Transport:
         """Make the engine's transport for a link with these rails. Raises `Unusable`."""

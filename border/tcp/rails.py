@@ -7,13 +7,16 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from hetccl.border.tcp.delay import sockets_to_fill
+from hetccl.border.handshake import Refused
+from hetccl.border.tcp.delay import LONG_ROUND_TRIP, sockets_to_fill
+from hetccl.border.tcp.mtu import BlackHole
 from hetccl.border.tcp.nics import GBPS_A_RANK, Interface
+from hetccl.engine.exhaustion import explain_exhaustion
 
 _CONNECT_SECONDS = 10.0
 _STRAGGLER_SECONDS = 0.5  # Once one path has answered, the others have this long to.
 _GBPS_A_SOCKET = 10.0  # Clouds limit one flow to about this.
-_MAX_SOCKETS = 8
+_MAX_SOCKETS = 8  # For data, on a rail and on a short link. One process cannot fill more.
 
 
 class Endpoint(NamedTuple):
@@ -72,6 +75,17 @@ Probe = Callable[[Rail], Awaitable[None]]
 """A probe raises `OSError` unless the expected peer answers on the rail."""
 
 
+def share_sockets(rails: Sequence[Rail], round_trip: float) -> list[Rail]:
+    """Size a link's rails for its round trip, within a number of sockets for the whole link."""
+    budget = 2 * _MAX_SOCKETS if round_trip >= LONG_ROUND_TRIP else _MAX_SOCKETS
+    return [
+        rail._replace(
+            round_trip=round_trip, max_sockets=min(rail.max_sockets, max(1, budget // len(rails)))
+        )
+        for rail in rails
+    ]
+
+
 def new_socket(ip: str, device: str) -> socket.socket:
     sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
     sock.setblocking(False)
@@ -115,15 +129,24 @@ async def find_rails(
         routed = [
             Rail(end.ip, end.routed_port, end.gbps)
             for end in theirs
-            if not isinstance(errors.get(end.ip), TimeoutError)
+            if not isinstance(errors.get(end.ip), TimeoutError | BlackHole)
         ]
         rails = await try_rails(routed, [], probe, errors)
     if not rails:
-        message = "; ".join(f"{ip}: {error_text(why)}" for ip, why in errors.items())
-        if any(isinstance(why, ConnectionRefusedError) for why in errors.values()):
-            raise ConnectionRefusedError(message)
-        raise ConnectionError(message)
+        raise _summary(errors)
     return rails
+
+
+def _summary(errors: dict[str, BaseException]) -> OSError:
+    """One error for all the addresses that were tried, of the kind that tells the most."""
+    for kind in (Refused, BlackHole):
+        for ip, error in errors.items():
+            if isinstance(error, kind):
+                return type(error)(f"{ip}: {error}")
+    message = "; ".join(f"{ip}: {error_text(why)}" for ip, why in errors.items())
+    if any(isinstance(why, ConnectionRefusedError) for why in errors.values()):
+        return ConnectionRefusedError(message)
+    return ConnectionError(message)
 
 
 def error_text(error: BaseException) -> str:
@@ -166,6 +189,8 @@ async def try_rails(
             for task in done:
                 if error := task.exception():
                     errors[tasks[task].ip] = error
+            for error in filter(explain_exhaustion, errors.values()):
+                raise error
             answered = (
                 rail for task, rail in tasks.items() if task.done() and not task.exception()
             )

@@ -65,6 +65,10 @@ def show(cases: Mapping[str, Prediction], explained: str) -> None:
     nbytes = _bytes(total_bytes(topology, case.call))
     how = "one border rank for each island" if case.folded else "every rank"
     basis = f"From the schedules of {how}"
+    if case.scale > 1:
+        basis += (
+            f", for the first {_bytes(total_bytes(topology, case.call) / case.scale)}, and scaled"
+        )
     if any(island.domains > 1 for island in topology.islands):
         basis += ". Rails also carry the vendors' own traffic"
     ranks = f"{topology.size:,} ranks"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hetccl.engine.errors import UsageError
 from hetccl.islands import formation
 from hetccl.islands.described import ranks_of_host
-from hetccl.topology.fleet import HOST, Fleet, Host, by_domain
+from hetccl.topology.fleet import HOST, Fleet, Host, LinkSpeed, by_domain
 from hetccl.topology.group_topology import GroupTopology
 from hetccl.topology.hostlists import expand
 from hetccl.topology.measured import Measured
@@ -15,6 +15,8 @@ from hetccl.topology.placement import Group, place
 
 MAX_RANKS = 1 << 17
 MAX_ISLANDS = 64
+_GBPS = (0.001, 1e7)
+_MAX_LATENCY_US = 100e6
 
 
 class Assumptions(NamedTuple):
@@ -32,6 +34,7 @@ def form(fleet: Fleet, assumed: Assumptions, down: Sequence[str] = ()) -> GroupT
     ranks = sum(host.devices or 1 for host in fleet.hosts)
     if ranks > MAX_RANKS:
         raise UsageError(f"that is {ranks:,} ranks, and the limit is {MAX_RANKS:,}; describe fewer")
+    _refuse_absurd_speeds(fleet, assumed.costs)
     members = [
         member
         for host in fleet.in_tree_order()
@@ -44,6 +47,25 @@ def form(fleet: Fleet, assumed: Assumptions, down: Sequence[str] = ()) -> GroupT
             "with no vendor is a cpu island, so give the hosts their vendors"
         )
     return _without(topology, members, _lost(fleet, down)) if down else topology
+
+
+def _refuse_absurd_speeds(fleet: Fleet, costs: Measured) -> None:
+    speeds = {level.uplink: f"the level {level.name}" for level in fleet.levels}
+    for host in fleet.hosts:
+        speeds.setdefault(host.fabric, f"the fabric of {host.name}")
+        for nic in host.nics:
+            speeds.setdefault(nic.link, f"{nic.name} of {host.name}")
+    for hosts in costs.figures.values():
+        for name, figures in hosts.items():
+            for level, cost in figures.items():
+                speed = LinkSpeed(cost.rate * 8e-9, cost.latency * 1e6)
+                speeds.setdefault(speed, f"{level} of {name}, in the costs file,")
+    slowest, fastest = _GBPS
+    for (gbps, latency_us), owner in speeds.items():
+        if gbps is not None and not slowest <= gbps <= fastest:
+            raise UsageError(f"{owner} has {gbps:g} Gb/s; give from {slowest} to {fastest:,.0f}")
+        if latency_us is not None and latency_us > _MAX_LATENCY_US:
+            raise UsageError(f"{owner} has a latency of {latency_us:g} us; give 100 s at most")
 
 
 def _lost(fleet: Fleet, down: Sequence[str]) -> set[tuple[str, str]]:

@@ -33,6 +33,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   executor/group_failure.cpp
   executor/shm_collectives.cpp
   flags.cpp
+  link/checksum.cpp
   link/control.cpp
   link/link.cpp
   link/link_messages.cpp

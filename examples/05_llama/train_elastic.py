@@ -19,8 +19,16 @@ from hetccl.elastic.training import ElasticTrainer
 
 def main(
     text: command.Text,
-    store: Annotated[str, Option(help="tcp://HOST:PORT of `hetccl store`, or etcd://HOST:PORT.")],
-    ranks: Annotated[int, Option(min=1, help="How many must have come before it starts.")] = 1,
+    store: Annotated[
+        str,
+        Option(
+            envvar="HETCCL_STORE", help="tcp://HOST:PORT of `hetccl store`, or etcd://HOST:PORT."
+        ),
+    ],
+    ranks: Annotated[
+        int,
+        Option(min=1, envvar="HETCCL_INITIAL_RANKS", help="How many must come before it starts."),
+    ] = 1,
     min_ranks: Annotated[int, Option(min=1, help="With fewer, it waits for more.")] = 1,
     shard: Annotated[bool, Option(help="Each torchrun is a replica, sharded by FSDP2.")] = False,
     model: command.Model = command.MODEL,

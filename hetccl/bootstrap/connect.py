@@ -7,18 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hetccl.border.connection_manager import explain_failure
+from hetccl.border.connection_manager import explain_failure, has_answered
 from hetccl.border.tcp.delay import LONG_ROUND_TRIP
 from hetccl.core.group import Group, GroupOptions, SharedMemory
 from hetccl.core.process import ProcessContext
 from hetccl.device.vendor_comms import Ranks
 from hetccl.engine._native import shm_bytes
 from hetccl.engine.errors import PeerLostError
+from hetccl.engine.exhaustion import explain_exhaustion
+from hetccl.engine.failures import RankNames
 from hetccl.islands.peer_info import PeerInfo, form_topology
 from hetccl.topology import tree
 
 _Result = TypeVar("_Result")
 _CACHE_LINE = 64
+_SECOND_DIAL_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -35,13 +38,16 @@ def offering_memory(process: ProcessContext, own_info: PeerInfo) -> Iterator[Non
         os.close(offers.pop(own_info.nonce))
 
 
-def await_peer(rank: int, attempt: Future[_Result]) -> _Result:
+def await_peer(names: RankNames, rank: int, attempt: Future[_Result]) -> _Result:
     """The result of a connection to that rank. If it failed, the rank counts as lost."""
     try:
         return attempt.result()
     except OSError as error:
+        if explain_exhaustion(error):
+            raise
+        state = "is out of reach" if has_answered(error) else "died or is out of reach"
         raise PeerLostError(
-            f"rank {rank} died or is out of reach: {explain_failure(error)}"
+            f"{names.name([rank])} {state}: {explain_failure(error)}{names.locate([rank])}"
         ) from error
 
 
@@ -50,16 +56,21 @@ def open_group(
     peer_infos: Sequence[PeerInfo],
     rank: int,
     options: GroupOptions,
-    wait: Callable[[int, Future[Any]], Any] = await_peer,
+    wait: Callable[[int, Future[Any]], Any],
+    timeout: float,
 ) -> Group:
-    """Open the first links, and share memory. The vendor's communicators are still to come."""
+    """Open the first links, and share memory. The vendor's communicators are still to come.
+
+    `wait` gets the result of a connection to a rank, which has `timeout` seconds to answer.
+    """
     topology = form_topology(peer_infos)
-    connections, timeout = process.connections, options.timeout
-    dials = {
-        peer: connections.dial(peer_infos[peer].address, timeout)
-        for peer in tree.neighbours(topology, rank)
-        if peer > rank
-    }
+    connections, dials = process.connections, {}
+    for peer in tree.neighbours(topology, rank):
+        if peer > rank:
+            dials[peer] = connections.dial(peer_infos[peer].address, timeout)
+        elif peer_infos[peer].address.network != connections.address.network:
+            # Its own dial may be stopped by a firewall. If both fail, it reports that.
+            connections.dial(peer_infos[peer].address, timeout, _SECOND_DIAL_SECONDS)
     for peer, dial in dials.items():
         wait(peer, dial)
 

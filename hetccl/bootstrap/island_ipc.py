@@ -72,7 +72,8 @@ class IslandIpc:
     def _fetch(self) -> int:
         first, group = self._members[0], self._group
         address = group.peer_infos[first].address
-        return await_peer(first, self._connections.fetch(address, self._name, group.status.timeout))
+        attempt = self._connections.fetch(address, self._name, group.status.timeout)
+        return await_peer(group.status.names, first, attempt)
 
     def _open(self, fd: int) -> Mailbox:
         self._mailbox = Mailbox(fd, self._members, self._group.rank, self._group.status)

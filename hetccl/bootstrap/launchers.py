@@ -1,7 +1,9 @@
-"""Finds this rank's place in a job that torchrun, srun or the user's own variables describe."""
+"""Finds this rank's place in a job, from the variables that its launcher has set."""
 
 import os
+import zlib
 from datetime import timedelta
+from typing import NamedTuple
 
 from hetccl import settings
 from hetccl.bootstrap.rendezvous import Store
@@ -9,20 +11,78 @@ from hetccl.engine.errors import PeerLostError, UsageError
 from hetccl.topology import hostlists
 
 
+class _Launcher(NamedTuple):
+    """A launcher's name, and the names of its variables."""
+
+    name: str
+    rank: str
+    size: str
+    local_size: str = ""
+
+
+_SRUN = _Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_SBATCH = _Launcher("srun", "SLURM_PROCID", "SLURM_NTASKS")
+# A launcher comes before any that it can run under, whose variables its ranks inherit.
+_LAUNCHERS = (
+    _Launcher("torchrun", "RANK", "WORLD_SIZE"),
+    _Launcher(
+        "mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    ),
+    _Launcher("mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    _Launcher("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    _SRUN,
+)
+# Each of these holds a rank. hetccl knows no size to go with it, or has found none.
+_OTHER_RANKS = (
+    *(launcher.rank for launcher in _LAUNCHERS if launcher is not _SRUN),
+    "PMIX_RANK",
+    "PMI_ID",
+    "PALS_RANKID",
+    "ALPS_APP_PE",
+    "FLUX_TASK_RANK",
+    "JSM_NAMESPACE_RANK",
+    "MP_CHILD",
+    "HOROVOD_RANK",
+)
+_VARIABLES_TO_SET = "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+
+
 def place() -> tuple[int, int] | None:
     """This process's rank and the job's size, if it is part of a job."""
-    names = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+    launcher = _launcher()
+    rank = settings.integer(launcher.rank) if launcher else None
+    if launcher in (None, _SRUN, _SBATCH):
+        _refuse_unknown_launcher(rank)
+    if launcher is None:
+        return None
+    size = settings.integer(launcher.size)
+    assert rank is not None and size is not None
+    if rank >= size:
+        raise UsageError(
+            f"{launcher.rank} is {rank}; set it below {launcher.size}, which is {size}"
+        )
+    return rank, size
+
+
+def _launcher() -> _Launcher | None:
+    launchers = list(_LAUNCHERS)
     if os.environ.get("MASTER_ADDR"):  # A batch script has these two as well, without being a rank.
-        names.append(("SLURM_PROCID", "SLURM_NTASKS"))
-    for rank_name, size_name in names:
-        rank, size = settings.integer(rank_name), settings.integer(size_name)
-        if rank is not None and size is not None:
-            if rank >= size:
-                raise UsageError(
-                    f"{rank_name} is {rank}; set it below {size_name}, which is {size}"
-                )
-            return rank, size
+        launchers.append(_SBATCH)
+    for launcher in launchers:
+        if None not in (settings.integer(launcher.rank), settings.integer(launcher.size)):
+            return launcher
     return None
+
+
+def _refuse_unknown_launcher(slurm_rank: int | None) -> None:
+    """Its processes would each run alone, or share the rank of the task that started them."""
+    for name in _OTHER_RANKS:
+        value = os.environ.get(name, "").strip()
+        if value and value != str(slurm_rank):
+            raise UsageError(
+                f"{name} is {value}, so a launcher has started this process, but hetccl cannot tell "
+                f"the job's size; set {_VARIABLES_TO_SET}, or unset {name} to run alone"
+            )
 
 
 def place_among_others() -> tuple[int, int] | None:
@@ -35,8 +95,8 @@ def connect(timeout: float) -> tuple[Store, int, int]:
     """The job's store, which rank 0 serves unless torchrun does, with this rank and the size."""
     if (found := place()) is None:
         raise UsageError(
-            "this process is not part of a job; start it with torchrun or srun, or set RANK, "
-            "WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+            "this process is not part of a job; start it with hetccl run, torchrun, srun or "
+            f"mpirun, or set {_VARIABLES_TO_SET}"
         )
     from torch.distributed import DistError, TCPStore
 
@@ -54,13 +114,54 @@ def connect(timeout: float) -> tuple[Store, int, int]:
 
 
 def store_address() -> tuple[str, int]:
-    """Under srun, rank 0's host and a port that the step's ids give, unless they are set."""
+    """MASTER_ADDR and MASTER_PORT. Where they are not set, what the launcher implies."""
     host, port = os.environ.get("MASTER_ADDR"), settings.integer("MASTER_PORT")
-    nodes = os.environ.get("SLURM_STEP_NODELIST", "").strip()
-    if nodes:
+    launcher = _launcher()
+    if launcher and launcher.local_size and not _is_srun_with_pmi():
+        host = host or _first_mpi_host(launcher)
+        port = port or _mpi_port()
+    elif os.environ.get("SLURM_STEP_NODELIST", "").strip():
         job, step = (settings.integer(name) or 0 for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-        host = host or hostlists.expand(nodes)[0]
-        port = port or 20000 + (job * 31 + step) % 10000
+        host = host or _first_slurm_host()
+        port = port or _port_for(job * 31 + step)
     if not host or not port or port > 65535:
-        raise UsageError("set MASTER_ADDR to rank 0's host, and MASTER_PORT to a free port there")
+        advice = "set MASTER_ADDR to rank 0's host, and MASTER_PORT to a free port there"
+        if launcher and launcher.local_size:
+            advice += f", and have {launcher.name} pass both on"
+        raise UsageError(advice)
     return host, port
+
+
+def _is_srun_with_pmi() -> bool:
+    """`srun --mpi=pmi2` sets the rank and size that mpiexec does, but nothing else of its own."""
+    own = (launcher.local_size for launcher in _LAUNCHERS if launcher.local_size)
+    return "SLURM_STEP_NODELIST" in os.environ and not any(name in os.environ for name in own)
+
+
+def _first_mpi_host(launcher: _Launcher) -> str:
+    if settings.integer(launcher.local_size) == settings.integer(launcher.size):
+        return "127.0.0.1"
+    return _first_of("SLURM_JOB_NODELIST")  # mpirun fills an allocation in order.
+
+
+def _mpi_port() -> int | None:
+    job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("SLURM_JOB_ID")
+    return _port_for(zlib.crc32(job.encode())) if job else None
+
+
+def _first_slurm_host() -> str:
+    """A heterogeneous step's list is sorted by name, but task 0 is in its first component."""
+    step = hostlists.expand(os.environ["SLURM_STEP_NODELIST"].strip())
+    for component in range(settings.integer("SLURM_HET_SIZE") or 0):
+        nodes = os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{component}", "")
+        if in_step := [node for node in hostlists.expand(nodes) if node in step]:
+            return in_step[0]
+    return step[0]
+
+
+def _first_of(name: str) -> str:
+    return next(iter(hostlists.expand(os.environ.get(name, "").strip())), "")
+
+
+def _port_for(job: int) -> int:
+    return 20000 + job % 10000

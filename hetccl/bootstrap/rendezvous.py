@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from hetccl.engine.errors import DeadlineError, HetcclError, MismatchError, PeerLostError
-from hetccl.engine.failures import name_ranks
+from hetccl.engine.failures import RankNames
 
 _CHECK_SECONDS = 0.5
 _MAX_LISTED = 64  # Late ranks in a status, and answers that are published as they are.
@@ -45,6 +45,7 @@ class Rendezvous:
         self._deadline = time.monotonic() + timeout
         self.on_late_ranks: Callable[[list[int]], None] = lambda late: None
         """Called now and then with the ranks that are late. It can end the wait by raising."""
+        self.names = RankNames()
         self._missing = [0]
         self._published: list[str] = []
         self._announced: list[str] = []
@@ -80,8 +81,8 @@ class Rendezvous:
             raise
         except RuntimeError as error:  # How torch's stores report a lost connection.
             raise PeerLostError(
-                f"the store went away while waiting for {name_ranks(self._missing)} to create the "
-                f"group: {str(error).splitlines()[0]}"
+                f"the store went away while waiting for {self.names.name(self._missing)} to create "
+                f"the group: {str(error).splitlines()[0]}"
             ) from error
 
     def gather(self, topic: str, value: object) -> list[Any]:
@@ -100,6 +101,16 @@ class Rendezvous:
                     "rank the same WORLD_SIZE"
                 )
         return list(values)
+
+    def leave_note(self, note: object) -> None:
+        """Leave a note for all ranks, which may not have come yet. It may outlast the job."""
+        with self._using_store():
+            self._store.set(f"{self._prefix}/note", json.dumps(note))
+
+    def read_note(self) -> Any:
+        key = f"{self._prefix}/note"
+        with self._using_store():
+            return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def clear_keys(self) -> None:
         """Empty the keys, once every rank has finished. A deleted key would block its readers."""
@@ -150,8 +161,9 @@ class Rendezvous:
             time.sleep(min(0.1, max(2e-4, (now - start) / 8)))
         self.on_late_ranks(self._missing)
         raise DeadlineError(
-            f"{name_ranks(self._missing)} did not create the group within {self.timeout:g} s; "
+            f"{self.names.name(self._missing)} did not create the group within {self.timeout:g} s; "
             "every member must create it, and create its groups in the same order"
+            f"{self.names.locate(self._missing)}"
         )
 
 

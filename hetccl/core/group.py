@@ -19,6 +19,7 @@ from hetccl.device.vendor_comms import VendorComms
 from hetccl.diagnosis.group_recorder import GroupRecorder
 from hetccl.engine._native import Cause, Operation, array_signature
 from hetccl.engine.errors import HetcclError, UsageError
+from hetccl.engine.failures import RankNames
 from hetccl.engine.program import consistency_program, probe_program
 from hetccl.engine.status import GroupStatus
 from hetccl.islands.peer_info import PeerInfo
@@ -38,6 +39,8 @@ class GroupOptions(NamedTuple):
     reuses_vendor_comms: bool = False
     """Whether the vendor's communicators may outlive the group. See `VendorComms`."""
     rewrite: Rewrite | None = None
+    job_ranks: Sequence[int] = ()
+    """The members' ranks in the job, by which errors name them, if the group is a part of it."""
 
 
 class SharedMemory(NamedTuple):
@@ -96,11 +99,12 @@ class Group:
             timeout=options.timeout,
             **tree.position_of(topology, rank)._asdict(),
         )
+        names = RankNames(options.job_ranks, [info.host for info in peer_infos])
         self.recorder = GroupRecorder(
-            self.native, peer_infos, options.epoch, rank, self.island.ranks[0]
+            self.native, peer_infos, options.epoch, rank, self.island.ranks[0], names
         )
         explain = functools.partial(process.hang_diagnosis.error, self.recorder)
-        self.status = GroupStatus(self.native, options.timeout, explain)
+        self.status = GroupStatus(self.native, options.timeout, explain, names)
         linked = tree.neighbours(topology, rank)
         self.links = PeerLinks(
             self.native, process.connections, peer_infos, linked, options.timeout

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hetccl.border.connection_manager import ConnectionManager, explain_failure
 from hetccl.device.mailbox import Mailbox
 from hetccl.engine import _native
+from hetccl.engine.exhaustion import explain_exhaustion
 from hetccl.islands.peer_info import PeerInfo
 
 _SECOND_DIAL_SECONDS = 2.0
@@ -111,7 +112,10 @@ class PeerLinks:
 
     def _dial(self, peer: int, seconds: float, delay: float) -> Future[None]:
         def report(dial: Future[None]) -> None:
-            if error := dial.exception():
+            error = dial.exception()
+            if error and (exhaustion := explain_exhaustion(error)):
+                self._group.fail(_native.Cause.aborted, exhaustion)
+            elif error:
                 self._group.report_unreachable(peer, explain_failure(error))
 
         self._linked.add(peer)

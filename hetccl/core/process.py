@@ -19,7 +19,7 @@ from hetccl.device import Device
 from hetccl.device.selection import DeviceRequest
 from hetccl.diagnosis.flight_recorder import FlightRecorder
 from hetccl.diagnosis.hang_diagnosis import HangDiagnosis
-from hetccl.engine import exits, pool
+from hetccl.engine import exhaustion, exits, pool
 from hetccl.engine._native import Engine
 from hetccl.engine.errors import UsageError
 from hetccl.islands import discovery
@@ -45,6 +45,7 @@ _FIXED_SETTINGS = {
     "nic_gbps": "HETCCL_NIC_GBPS",
     "transport": "HETCCL_TRANSPORT",
     "token": "HETCCL_TOKEN",
+    "ports": "HETCCL_PORTS",
 }
 
 
@@ -62,6 +63,7 @@ class ProcessContext:
     """Starts the engine, the listener and the device, and keeps the list of open groups."""
 
     def __init__(self, settings: Settings, request: DeviceRequest = _ANY_DEVICE) -> None:
+        exhaustion.raise_descriptor_limit()
         self.settings = settings
         self._costs = _load_costs(settings)
         interfaces, loopback = _choose_interfaces(settings)
@@ -80,9 +82,9 @@ class ProcessContext:
             _emulation_log.warning("torch's %s devices are emulated on the host", settings.vendor)
         process_id = secrets.randbits(63)
         self.engine = Engine.start(process_id, pool.HOST_ARENA, pool.HOST_SCRATCH)
-        listener = Listener(process_id, interfaces, loopback, settings.token)
+        listener = Listener(process_id, interfaces, loopback, settings.token, settings.ports)
         self.connections = ConnectionManager(
-            self.engine, listener, rdma, settings.host, settings.outage
+            self.engine, listener, rdma, settings.host, settings.outage, settings.checksums
         )
         self._place = self._find_place(settings)
         self.recorder = FlightRecorder(self.connections, settings)
@@ -106,7 +108,8 @@ class ProcessContext:
         costs, place = _load_costs(settings), self._find_place(settings)
         self.recorder.start_outputs(settings)
         self.connections.rdma.retune(dict(settings.rdma_variables))
-        self.connections.outage_seconds = settings.outage
+        self.connections.dialler.outage_seconds = settings.outage
+        self.connections.checksums = settings.checksums
         self.settings, self._costs, self._place = settings, costs, place
 
     def add_group(self, group: OpenGroup) -> None:

@@ -113,7 +113,8 @@ class TransferLauncher:
             return self._device.buffers.open(offer.handle) + offer.offset
         except VendorError:
             if channel.mailbox.has_left(channel.peer, grace=0):
-                reason = f"rank {channel.peer} died or left in the middle of a send or receive"
+                peer = self._comms.status.name(channel.peer)
+                reason = f"{peer} died or left in the middle of a send or receive"
                 self._comms.status.fail(_native.Cause.aborted, reason)
             raise
 

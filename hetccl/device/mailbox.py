@@ -213,7 +213,9 @@ class Channel:
         while not self.mailbox.try_lock(self._start, fcntl.LOCK_EX):
             waited = time.monotonic() - start
             if waited > status.timeout:
-                status.fail(Cause.deadline, f"waiting for rank {self.peer} to post a transfer")
+                status.fail(
+                    Cause.deadline, f"waiting for {status.name(self.peer)} to post a transfer"
+                )
             status.check()
             time.sleep(min(1e-3, waited / 8))
 

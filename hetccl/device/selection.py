@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hetccl import settings
 from hetccl.engine.errors import UsageError, VendorError
+from hetccl.engine.failures import RankNames
 from hetccl.vendors.base import Vendor
 
 
@@ -33,7 +34,7 @@ def select(vendor: Vendor, request: DeviceRequest) -> int:
         )
     module = torch_module(vendor)
     in_use = _devices_in_use(vendor, count)
-    local_rank = settings.integer("LOCAL_RANK", "SLURM_LOCALID")
+    local_rank = settings.local_rank()
     current = module.current_device() if module.is_initialized() else 0
     if request.device_id is not None:
         if request.device_id >= count:
@@ -73,13 +74,16 @@ def identity(index: int, bus_id: str) -> str:
     return f"{name} on {os.environ.get('NCCL_HOSTID') or settings.host_name()}"
 
 
-def refuse_shared_devices(identities: Sequence[str], islands: Sequence[Sequence[int]]) -> None:
+def refuse_shared_devices(
+    identities: Sequence[str], islands: Sequence[Sequence[int]], names: RankNames
+) -> None:
     """`identities` is by rank, and is empty for a rank without a device of its own."""
     for ranks in islands:
         first_user: dict[str, int] = {}
         for rank in (rank for rank in ranks if identities[rank]):
             if (other := first_user.setdefault(identities[rank], rank)) != rank:
                 raise UsageError(
-                    f"rank {other} and rank {rank} both use the device {identities[rank]}; give "
-                    "each its own with set_device() before creating the group, or with device_id="
+                    f"{names.name([other])} and {names.name([rank])} both use the device "
+                    f"{identities[rank]}; give each its own with set_device() before creating the "
+                    "group, or with device_id="
                 )

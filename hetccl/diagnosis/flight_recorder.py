@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from hetccl.border.address import PeerAddress
@@ -106,6 +107,12 @@ class FlightRecorder:
             peer, _ = known
             return peer
         return Peer(info.address.process_id, rank, info.host)
+
+    def job_ranks(self, peer_infos: Sequence[PeerInfo]) -> list[int]:
+        """Return these processes' ranks in the job, or nothing unless all are in an open one."""
+        found = [self.find(info.address.process_id) for info in peer_infos]
+        ranks = [known[0].rank for known in found if known]
+        return ranks if self._job in self._open and len(ranks) == len(found) else []
 
     def find(self, process_id: int) -> tuple[Peer, PeerAddress] | None:
         return self._directory.get(process_id)

@@ -14,6 +14,7 @@ from hetccl.engine.errors import UsageError
 _Value = TypeVar("_Value")
 MAX_BYTES = 16 << 20
 """The largest size of one record, in a file or in a message."""
+_ADDED_LATER = ("corrupted",)  # The records of 0.3.0 lack these fields.
 
 
 def parse(kind: type[_Value], raw: object) -> _Value:
@@ -33,6 +34,8 @@ def _require_every_field(raw: Any, complete: object) -> None:
     """
     if isinstance(complete, dict):
         for key, value in complete.items():
+            if key in _ADDED_LATER and key not in raw:
+                continue
             if key not in raw:
                 raise ValueError(f"the field `{key}` is missing")
             _require_every_field(raw[key], value)

@@ -9,7 +9,7 @@ from types import FrameType
 
 from hetccl.diagnosis.records import CallRecord, Fault, GroupRecord, Peer, Stack
 from hetccl.engine import _native
-from hetccl.engine.failures import explain
+from hetccl.engine.failures import RankNames, explain
 from hetccl.islands.peer_info import PeerInfo
 
 _MAX_THREADS = 8
@@ -27,7 +27,9 @@ class GroupRecorder:
         epoch: int,
         rank: int,
         island: int,
+        names: RankNames,
     ) -> None:
+        self.names = names
         self.native = native
         self.peer_infos = peer_infos
         self.rank = rank
@@ -78,7 +80,7 @@ class GroupRecorder:
             cause=failure.cause.name,
             suspects=failure.suspects,
             detail=failure.detail.decode(errors="replace"),
-            message=str(explain(failure)),
+            message=str(explain(failure, self.names)),
         )
 
 

@@ -84,7 +84,7 @@ class HangDiagnosis:
         """
         failure = group.native.failure()
         assert failure is not None
-        error = explain(failure)
+        error = explain(failure, group.names)
         if group not in self._reported:
             is_timeout = isinstance(error, DeadlineError)
             verdict = self._run(self._await_verdict(group)) if is_timeout else None

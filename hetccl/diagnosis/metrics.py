@@ -26,6 +26,7 @@ _RAILS = (
     ("sent", "sent_bytes", "counter", "Bytes of large messages that it carried."),
     ("resent", "resent_bytes", "counter", "Bytes that it carried in place of a rail that failed."),
     ("failures", "failures", "counter", "Times that it went down."),
+    ("corrupted", "corrupted_frames", "counter", "Frames that failed their checksums."),
     ("rate", "bytes_per_second", "gauge", "Its rate while it has something to carry."),
 )
 _RAIL_LABELS = ("peer", "host", "local_nic", "remote_nic", "transport")

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import json
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,8 @@ from hetccl.elastic.communicator_cache import CommunicatorCache
 from hetccl.elastic.protocol.records import MemberInfo, Timeouts, View
 from hetccl.elastic.view_communicator import ViewCommunicator
 from hetccl.engine._native import Cause, Failure
-from hetccl.engine.errors import PeerLostError
+from hetccl.engine.errors import PeerLostError, UsageError
+from hetccl.engine.exhaustion import explain_exhaustion
 from hetccl.islands import peer_info
 from hetccl.islands.peer_info import PeerInfo
 
@@ -93,11 +93,13 @@ class DataPlane:
 
     def _open(self, members: Sequence[MemberInfo], peer_infos: Sequence[PeerInfo]) -> Group:
         def wait(rank: int, attempt: concurrent.futures.Future[Any]) -> Any:
-            deadline = time.monotonic() + self._timeouts.heartbeat_timeout
             while not concurrent.futures.wait([attempt], _CHECK_SECONDS).done:
-                if (self._interrupted or time.monotonic() > deadline) and attempt.cancel():
+                if self._interrupted and attempt.cancel():
                     break
-            if attempt.cancelled() or attempt.exception():
+            error = None if attempt.cancelled() else attempt.exception()
+            if error and (exhaustion := explain_exhaustion(error)):
+                raise UsageError(f"this member cannot open a link: {exhaustion}")
+            if attempt.cancelled() or error:
                 if not self._interrupted:
                     self._unreached.append(members[rank].name)
                 raise PeerLostError(f"member {members[rank].id} is out of reach")
@@ -106,7 +108,8 @@ class DataPlane:
         # The member gives up on a late peer first. This is for a collective that is stuck.
         timeout = self._timeouts.timeout + self._timeouts.heartbeat_timeout
         options = GroupOptions(timeout, self.view.epoch, reuses_vendor_comms=True)
-        group = open_group(self._process, peer_infos, members.index(self.me), options, wait)
+        rank, dial_timeout = members.index(self.me), self._timeouts.heartbeat_timeout
+        group = open_group(self._process, peer_infos, rank, options, wait, dial_timeout)
         self._groups.append((group, members))
         if self._interrupted:
             self.interrupt()

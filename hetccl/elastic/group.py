@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from hetccl import settings
 from hetccl.bootstrap import launchers
 from hetccl.elastic import operations
 from hetccl.elastic.data_plane import DataPlane
@@ -58,7 +59,7 @@ class ElasticGroup:
 
     def __init__(
         self,
-        store: str,
+        store: str | None = None,
         *,
         initial_ranks: int | None = None,
         min_ranks: int = 1,
@@ -71,10 +72,15 @@ class ElasticGroup:
         """Join the job in that store, or found it once `initial_ranks` have come.
 
         A running job keeps its own rules. The objects in `state` are overwritten with the job's.
+        The store is by default that of HETCCL_STORE, which `hetccl run --elastic` sets.
         """
+        store = store or os.environ.get("HETCCL_STORE")
+        if not store:
+            raise UsageError("no store is named; give its URL, or use `hetccl run --elastic`")
         if initial_ranks is None:
             _, size = launchers.place() or (0, 1)
-            initial_ranks = max(size, min_ranks)
+            size = settings.integer("HETCCL_INITIAL_RANKS") or size
+            initial_ranks = max(min(size, max_ranks), min_ranks)
         _check_options(initial_ranks, min_ranks, max_ranks, on_loss, straggler_timeout, timeout)
         rules = Rules(min_ranks, max_ranks, on_loss == "raise", straggler_timeout, self._shards)
         self._progress = _StepCounter()

@@ -45,6 +45,7 @@ class HeartbeatThread:
         self._on_change = on_change
         self._offers: deque[contextlib.ExitStack] = deque()
         self._dials: dict[str, Future[None]] = {}
+        self._calls: dict[str, Future[None]] = {}
         self._published: Heartbeat | None = None
         self._may_publish = False  # Not before it has looked: one that is refused leaves no trace.
         self._last_news_at = time.monotonic()
@@ -160,6 +161,20 @@ class HeartbeatThread:
                 dial = self._process.connections.dial(address, member.timeouts.heartbeat_timeout)
                 self._dials[name] = dial
                 dial.add_done_callback(functools.partial(self._probed, name))
+        self._call_applicants()
+
+    def _call_applicants(self) -> None:
+        """Dial those that cannot dial this member. They have no link by which to ask for that."""
+        member = self._member
+        heartbeats = member.detector.heartbeats
+        self._calls = {name: call for name, call in self._calls.items() if not call.done()}
+        for name, heartbeat in heartbeats.items():
+            is_stuck = member.info.name in heartbeat.unreachable and member.detector.is_alive(name)
+            if is_stuck and heartbeat.status is Status.APPLYING and name not in self._calls:
+                with contextlib.suppress(MismatchError):  # It has another release.
+                    address = peer_infos_of([heartbeat.info])[0].address
+                    seconds = member.timeouts.heartbeat_timeout
+                    self._calls[name] = self._process.connections.dial(address, seconds)
 
     def _probed(self, name: str, dial: Future[None]) -> None:
         with self.changed:

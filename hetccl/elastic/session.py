@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from hetccl import settings
 from hetccl.bootstrap import launchers
 from hetccl.core.process import this_process
 from hetccl.elastic.communicator_cache import CommunicatorCache
@@ -22,7 +23,14 @@ from hetccl.elastic.store.client import StoreClient
 from hetccl.elastic.store.membership_store import MembershipStore
 from hetccl.engine import exits
 from hetccl.engine._native import Cause
-from hetccl.engine.errors import DeadlineError, HetcclError, MismatchError, UsageError
+from hetccl.engine.errors import (
+    DeadlineError,
+    HetcclError,
+    MismatchError,
+    PeerLostError,
+    UsageError,
+)
+from hetccl.engine.exhaustion import explaining_system_errors
 
 _log = logging.getLogger("hetccl")
 _Value = TypeVar("_Value")
@@ -54,7 +62,9 @@ class Session:
         state: JobState,
         replica: tuple[str, int] | None,
     ) -> None:
-        store, process = StoreClient(url, timeouts.heartbeat_timeout / 3), this_process()
+        store = StoreClient(url, timeouts.heartbeat_timeout / 3)
+        with explaining_system_errors():
+            process = this_process()
         name, peer_info = new_name(), process.new_peer_info()
         island = f"{peer_info.vendor} {peer_info.island}" if process.device else ""
         fingerprint = state.fingerprint()
@@ -63,6 +73,8 @@ class Session:
         replica_name, shard = replica or (name, 0)
         info = MemberInfo(name, replica_name, shard, island)
         self.member = Member(info, fingerprint, rules, initial, timeouts)
+        self._joins_only = settings.flag("HETCCL_JOIN_ONLY")
+        self.member.is_spare = self._joins_only
         self.process = process
         self.communicator_cache = CommunicatorCache(process.device)
         self.retries = 0
@@ -85,7 +97,13 @@ class Session:
 
     def join(self) -> None:
         """Returns once this rank is a member, and has the state."""
-        self._serve("", None, Request(boundary=True, joining=True), may_drain=False)
+        try:
+            self._serve("", None, Request(boundary=True, joining=True), may_drain=False)
+        except PeerLostError as error:
+            if self._joins_only and self.member.info.id < 0:  # It is no failure of this rank's.
+                _log.warning("%s", error)
+                raise SystemExit(os.EX_TEMPFAIL) from None
+            raise
 
     def run(
         self, signature: str, body: Callable[[DataPlane], _Value], request: Request, may_drain: bool

@@ -70,7 +70,7 @@ class ElasticTrainer(ElasticGroup):
 
     def __init__(
         self,
-        store: str,
+        store: str | None,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         *,

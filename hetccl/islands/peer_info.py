@@ -1,9 +1,7 @@
 """What each rank publishes of itself, and the topology that all derive from that."""
 
-import contextlib
-import gc
 import importlib.metadata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,11 +11,16 @@ from hetccl.border.border_ranks import NicAccess
 from hetccl.border.handshake import PROTOCOL
 from hetccl.border.pci import Distance
 from hetccl.engine.errors import MismatchError, PeerLostError, UsageError
+from hetccl.engine.exhaustion import CANNOT_START
+from hetccl.engine.failures import RankNames
+from hetccl.engine.garbage import without_gc
 from hetccl.islands import formation
+from hetccl.settings import host_name
 from hetccl.topology.fleet import Place
 from hetccl.topology.group_topology import Cost, GroupTopology
 
 VERSION = importlib.metadata.version("hetccl")
+_PLAIN = RankNames()
 
 
 class PeerInfo(NamedTuple):
@@ -41,22 +44,30 @@ class PeerInfo(NamedTuple):
 
 def publish(value: object) -> dict[str, Any]:
     """Wrap a value with this release's version. An exception tells the others not to wait."""
-    entry = {"error": str(value)} if isinstance(value, Exception) else {"value": value}
+    entry = {"value": value}
+    if isinstance(value, BaseException):
+        entry = {"error": str(value) or type(value).__name__, "host": host_name()}
     return {"protocol": PROTOCOL, "version": VERSION, **entry}
 
 
-def read(published: Sequence[dict[str, Any]]) -> list[Any]:
+def read(published: Sequence[dict[str, Any]], names: RankNames = _PLAIN) -> list[Any]:
     """The ranks' values. It raises if a rank has another protocol, or could not start."""
     for rank, entry in enumerate(published):
         if entry["protocol"] != PROTOCOL:
             version = entry.get("version", "0.1.0")  # The one release that does not say.
             raise MismatchError(
-                f"rank {rank} has hetccl {version} (protocol {entry['protocol']}), and this rank "
+                f"{names.name([rank])} has hetccl {version} (protocol {entry['protocol']}), and this rank "
                 f"{VERSION} (protocol {PROTOCOL}); install the same hetccl on every host"
             )
         if "error" in entry:
-            raise PeerLostError(f"rank {rank} could not start: {entry['error']}")
+            raise start_failure(names.name([rank]), entry)
     return [entry["value"] for entry in published]
+
+
+def start_failure(rank: str, entry: dict[str, Any]) -> PeerLostError:
+    """The error for the others, from what a rank has published of its own."""
+    reason = entry["error"].removeprefix(CANNOT_START)
+    return PeerLostError(f"{rank} could not start: {reason} ({rank} is on {entry['host']})")
 
 
 def parse_peer_info(fields: object) -> PeerInfo:
@@ -64,28 +75,17 @@ def parse_peer_info(fields: object) -> PeerInfo:
     return msgspec.convert(fields, PeerInfo)
 
 
-@contextlib.contextmanager
-def _without_gc() -> Iterator[None]:
-    """Decoding makes many objects and no garbage, and collections would take most of its time."""
-    was_enabled = gc.isenabled()
-    if was_enabled:  # Otherwise another thread may be about to enable it.
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_gc()
-def read_peer_infos(published: Sequence[dict[str, Any]]) -> list[PeerInfo]:
-    peer_infos = [parse_peer_info(fields) for fields in read(published)]
+@without_gc()
+def read_peer_infos(
+    published: Sequence[dict[str, Any]], names: RankNames = _PLAIN
+) -> list[PeerInfo]:
+    peer_infos = [parse_peer_info(fields) for fields in read(published, names)]
     if len({info.address.process_id for info in peer_infos}) < len(peer_infos):
         raise UsageError("two ranks of the group are in one process; give each its own")
     return peer_infos
 
 
-@_without_gc()
+@without_gc()
 def form_topology(peer_infos: Sequence[PeerInfo]) -> GroupTopology:
     return formation.form([_hardware_of(info) for info in peer_infos])
 

@@ -144,7 +144,9 @@ class Rebalancer:
                 continue
             if time.monotonic() - start > self._status.timeout:
                 parent = self._tree.parent or 0
-                self._status.fail(Cause.deadline, f"agreeing on shares with rank {parent}")
+                self._status.fail(
+                    Cause.deadline, f"agreeing on shares with {self._status.name(parent)}"
+                )
             self._status.check()
 
     def _rates_of(self, by_rank: dict[int, float]) -> dict[NicSet, float]:

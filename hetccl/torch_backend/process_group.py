@@ -117,7 +117,7 @@ class ProcessGroupHetccl(dist.ProcessGroup):
 
     def _create_group(self, options: Any, device_index: int | None) -> Group:
         members = options.global_ranks_in_group  # The default group has none.
-        own_options = GroupOptions(options.timeout.total_seconds())
+        own_options = GroupOptions(options.timeout.total_seconds(), job_ranks=members)
         world = dist.group.WORLD
         if members and isinstance(world, ProcessGroupHetccl):
             return create_subgroup(world.core_group, self._store, "hetccl", members, own_options)

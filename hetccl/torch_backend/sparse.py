@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hetccl.communicator import Communicator
+from hetccl.communicator import Communicator, group_of
 from hetccl.core.arrays import used_on_this_stream
 from hetccl.core.work import Work
 from hetccl.engine.errors import MismatchError, UsageError
@@ -57,7 +57,8 @@ def _union(comm: Communicator, keys: Tensor, layout: str) -> Tensor:
     counts, layouts = headers.T.tolist()
     for rank, theirs in enumerate(layouts):
         if theirs != layouts[comm.rank]:
-            raise MismatchError(f"rank {rank}'s sparse tensor is not, like this one, {layout}")
+            owner = group_of(comm).status.name(rank)
+            raise MismatchError(f"the sparse tensor of {owner} is not, like this one, {layout}")
     padded = torch.nn.functional.pad(keys, (0, max(counts) - len(keys)), value=-1)
     comm.all_gather(everyones := keys.new_empty(comm.size * len(padded)), padded).synchronize()
     return torch.unique(everyones[everyones >= 0])  # type: ignore[no-any-return]

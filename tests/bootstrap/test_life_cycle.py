@@ -189,7 +189,7 @@ def test_a_bad_setting_gets_one_line_with_the_fix(monkeypatch, name, value, word
 
 
 def test_from_env_outside_a_job():
-    with pytest.raises(hetccl.UsageError, match="torchrun or srun"):
+    with pytest.raises(hetccl.UsageError, match="hetccl run, torchrun, srun or mpirun"):
         hetccl.Communicator.from_env()
 
 

@@ -10,7 +10,7 @@ def _dial_locks(job):
     a, b, c = (End("auto", nbytes=0) for _ in range(3))
     for dial in (a.dial(b), a.dial(b), b.dial(a), a.dial(c)):
         dial.result()
-    until(lambda: not any(end.connections._dial_locks for end in (a, b, c)))
+    until(lambda: not any(end.connections.dialler._peers for end in (a, b, c)))
     assert a.engine.connected(b.process_id) and a.engine.connected(c.process_id)
 
 

@@ -170,8 +170,6 @@ def test_a_path_honours_nccls_settings(host):
         ({}, {"NCCL_IB_GID_INDEX": "4"}, "no such GID.*NCCL_IB_GID_INDEX"),
         ({"layer": "Unspecified"}, {}, "neither InfiniBand nor RoCE"),
         ({}, {"HETCCL_IB_HCA": "bnxt"}, "no RDMA port matches 'bnxt'.*mlx5_0:1"),
-        ({}, {"NCCL_IB_SL": "16"}, "NCCL_IB_SL is '16'.*0 to 15"),
-        ({}, {"HETCCL_GDR_LEVEL": "near"}, "HETCCL_GDR_LEVEL is 'NEAR'.*PXB"),
     ],
 )
 def test_an_obstacle_gives_one_warning_or_an_error(host, caplog, port, variables, cause):
@@ -283,21 +281,79 @@ def test_a_changed_choice_of_ports_conflicts(server):
     assert opened(transport="tcp", NCCL_IB_HCA="mlx5_0").conflicts_with(changed) == []
 
 
-def test_a_bad_new_value_keeps_the_old_one_with_a_warning(host, caplog):
-    host.port("mlx5_0")
-    rdma = opened(NCCL_IB_TIMEOUT="14")
-    (port,) = rdma.ports.values()
-    rdma.retune({"NCCL_IB_TIMEOUT": "99"})
-    assert port.path_to(port.info)["timeout"] == 14
-    (warning,) = caplog.messages
-    assert "keeping the earlier RDMA settings, since NCCL_IB_TIMEOUT is '99'" in warning
-
-
 def test_correcting_the_value_that_kept_the_ports_closed_conflicts(host):
     host.port("mlx5_0")
-    rdma = opened(NCCL_IB_TIMEOUT="99")
+    rdma = opened(NCCL_IB_HCA="bnxt")
     assert not rdma.ports
-    assert rdma.conflicts_with({"NCCL_IB_TIMEOUT": "14"}) == ["NCCL_IB_TIMEOUT"]
+    assert rdma.conflicts_with({"NCCL_IB_HCA": "mlx5"}) == ["NCCL_IB_HCA"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "field", "value", "warns"),
+    [
+        ("NCCL_IB_TIMEOUT", "50", "timeout", 31, True),
+        ("NCCL_IB_RETRY_CNT", "13", "retries", 7, True),
+        ("NCCL_IB_SL", "nonsense", "service_level", 0, True),
+        ("NCCL_IB_GID_INDEX", "999", "gid_index", None, True),
+        ("NCCL_IB_ADDR_RANGE", "10.0/16", "addresses", None, True),
+        ("NCCL_NET_GDR_LEVEL", "near", "direct_within", pci.Distance.PXB, True),
+        ("NCCL_IB_GID_INDEX", "-1", "gid_index", None, False),
+        ("NCCL_IB_TC", "0x6a", "traffic_class", 106, False),
+        ("NCCL_IB_TC", "010", "traffic_class", 8, False),
+        ("NCCL_IB_TC", "106 # lossless", "traffic_class", 106, False),
+        ("NCCL_NET_GDR_LEVEL", "NVL", "direct_within", pci.Distance.LOC, False),
+        ("NCCL_NET_GDR_LEVEL", "p2c", "direct_within", pci.Distance.PXB, False),
+        ("NCCL_NET_GDR_LEVEL", "10", "direct_within", pci.Distance.SYS, False),
+    ],
+)
+def test_a_value_that_nccl_takes_never_costs_rdma(host, caplog, name, text, field, value, warns):
+    host.port("mlx5_0")
+    (port,) = opened(**{name: text}).ports.values()
+    assert getattr(port.config, field) == value
+    assert [name in message for message in caplog.messages] == [True] * warns
+
+
+def test_on_grace_a_nic_reaches_the_device_through_the_cpu(host):
+    (host.root / "devices/soc0").mkdir(parents=True)
+    (host.root / "devices/soc0/soc_id").write_text("jep106:036b:0241\n")
+    for variables in ({}, {"NCCL_NET_GDR_LEVEL": "P2C"}):
+        assert RdmaConfig.parse(variables).direct_within is pci.Distance.PHB
+
+
+TOPO_FILE = """
+<!-- What a cloud gives for a virtual machine. -->
+<system version="1">
+  <cpu numaid="0">
+    <pci busid="ffff:ff:01.0" class="0x060400">
+      <pci busid="0000:04:00.0"/> <pci busid="0000:0A:00.0"/>
+      <pci busid="ffff:ff:03.0"><pci busid="0000:11:00.0"/></pci>
+    </pci>
+    <pci busid="ffff:ff:02.0"><pci busid="0000:12:00.0"/></pci>
+  </cpu>
+  <cpu numaid="1"><pci busid="0000:13:00.0"/></cpu>
+</system>
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "distances"),
+    [(TOPO_FILE, "PIX PXB PHB SYS PHB"), (TOPO_FILE[:-20], "PHB PHB PHB PHB PHB")],
+    ids=["whole", "cut short"],
+)
+def test_nccls_topology_file_gives_the_layout_of_a_flat_machine(
+    host, monkeypatch, caplog, text, distances
+):
+    host.device("00/04")
+    for number, bus in enumerate(("0a", "11", "12", "13", "14")):
+        host.port(f"mlx5_{number}", host.device(f"00/{bus}"))
+    (file := host.root / "topo.xml").write_text(text)
+    monkeypatch.setenv("NCCL_TOPO_FILE", str(file))
+    rdma = opened(GPU)
+    assert [rdma.distance(hca).name for hca in rdma.found] == distances.split()
+    assert ("ignoring NCCL_TOPO_FILE" in caplog.text) == (text != TOPO_FILE)
+    rdma.near_ports()
+    rdma.report()
+    assert ("goes through host memory" in caplog.text) == (text != TOPO_FILE)
 
 
 def test_infiniband_and_roce_cannot_talk(host):

@@ -30,6 +30,11 @@ def test_every_public_name_and_flag_is_there_and_takes_the_same_arguments():
     today = json.loads(outcome.stdout)
     for name, arguments in stored("public-names.json").items():
         assert name in today
+        # An argument that was required may have got a default.
+        today[name] = [
+            each if each in arguments or each.split("=")[0] not in arguments else each.split("=")[0]
+            for each in today[name]
+        ]
         by_position = [each for each in arguments if not each.startswith("*")]
         assert today[name][: len(by_position)] == by_position, name
         assert set(arguments) <= set(today[name]), name

@@ -50,7 +50,7 @@ def _changed_tuning(job):
     process, second, warnings = _second_group(job, changes)
     assert this_process() is process and group_of(second).device is process.device
     assert _listening_sockets() == sockets and not warnings
-    assert process.connections.outage_seconds == 3
+    assert process.connections.dialler.outage_seconds == 3
     assert [island.ranks for island in group_of(second).topology.islands] == [(0,), (1,)]
 
 

@@ -14,16 +14,34 @@ from support.jobs import until
 from hetccl.engine import _native
 from hetccl.engine.schedule import Region, Space
 
-# Type, payload, group, epoch, sequence, tag, digest, size, claim, position, received.
-FRAME = struct.Struct("<II9Q")
+# Type, payload, group, epoch, sequence, tag, digest, size, claim, position, received, two checksums.
+FRAME = struct.Struct("<II9QII")
 EAGER, OFFER, GRANT, DATA, ACK, CREDIT, DEVICE_OFFER, RECEIPT, LANDED, NOTE = range(10)
 PUSH, FAILURE = 11, 15
 GROUP, EPOCH, PIECE, GUARD = 77, 3, 256 << 10, 4096
+GRAIN = 32 << 10
 DIGEST = 0xCBF29CE484222325  # Of the empty signature.
 
 
+def _crc_of_byte(crc):
+    for _ in range(8):
+        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc
+
+
+CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = crc >> 8 ^ CRC_TABLE[(crc ^ byte) & 0xFF]
+    return crc ^ 0xFFFFFFFF
+
+
 class Peer:
-    def __init__(self):
+    def __init__(self, checksums=False):
+        self.checksums = checksums
         process_id = secrets.randbits(63)
         self.engine = _native.Engine.start(process_id, 1 << 20, 1 << 20)
         self.group = self.engine.open(
@@ -32,7 +50,7 @@ class Peer:
             children=[], shm_fd=-1, slot_bytes=0, timeout=30,
         )  # fmt: skip
         self.controls, self.rails, self.position = [None] * 2, [None] * 2, 0
-        self.link = self.engine.attach(1, [self.connect(0), self.connect(1)], None)
+        self.link = self.engine.attach(1, [self.connect(0), self.connect(1)], None, checksums)
 
     @property
     def control(self):
@@ -53,13 +71,17 @@ class Peer:
         program.add_message(sends, 1, 0, Region(Space.OUTPUT, 0, nbytes), 0, [])
         return self.group.submit(program, 0, self.memory.ctypes.data, None, None, False)
 
-    def write(
+    def frame(
         self, sock, kind, payload=b"", size=0, length=None, epoch=EPOCH, tag=0, received=0, claim=0
     ):
         length = len(payload) if length is None else length
         position = self.position if sock in self.controls else 1 << 20
         fields = (kind, length, GROUP, epoch, 0, tag, DIGEST, size, claim, position, received)
-        sock.sendall(frame := FRAME.pack(*fields) + payload)
+        header = FRAME.pack(*fields, crc32c(payload) if self.checksums else 0, 0)[:-4]
+        return header + crc32c(header).to_bytes(4, "little") + payload
+
+    def write(self, sock, *fields, **named):
+        sock.sendall(frame := self.frame(sock, *fields, **named))
         self.position += len(frame) * (sock in self.controls)
         return frame
 
@@ -97,8 +119,8 @@ class Peer:
 
 
 @pytest.fixture
-def peer():
-    peer = Peer()
+def peer(request):
+    peer = Peer(checksums=getattr(request, "param", False))
     yield peer
     peer.group.close()
     for sock in (*peer.controls, *peer.rails):
@@ -298,3 +320,57 @@ def test_a_failed_group_no_longer_touches_its_arrays(peer):
     peer.write(peer.rails[0], 99)
     assert peer.rails[0].recv(1) == b""  # So all that came before has been read.
     assert operation.failed and not peer.memory.any()
+
+
+checked = pytest.mark.parametrize("peer", [True], indirect=True, ids=["checksums"])
+
+
+def flipped(frame, at):
+    return frame[:at] + bytes([frame[at] ^ 4]) + frame[at + 1 :]
+
+
+@checked
+@pytest.mark.parametrize("nbytes", [1, 7, 8, 3071, 3072, 3073, 20_011])
+def test_the_checksum_is_crc32c(peer, nbytes):
+    assert crc32c(b"123456789") == 0xE3069283  # The published check value.
+    note = np.random.default_rng(nbytes).bytes(nbytes).hex()[:nbytes]
+    peer.engine.send_note(1, note)
+    frame = peer.control.makefile("rb").read(FRAME.size + nbytes)
+    *_, of_payload, of_header = FRAME.unpack_from(frame)
+    assert (of_payload, of_header) == (crc32c(note.encode()), crc32c(frame[: FRAME.size - 4]))
+
+
+@checked
+@pytest.mark.parametrize("at", [0, 4, 48, 64, FRAME.size - 1, FRAME.size + 1])
+def test_a_damaged_control_frame_counts_against_its_rail_and_comes_again(peer, at):
+    operation = peer.start(3)
+    frame = peer.frame(peer.control, EAGER, b"abc", size=3)
+    peer.controls[0].sendall(flipped(frame, at))
+    until(lambda: peer.link.rails()[0].corrupted)
+    assert not operation.ended and not peer.memory.any()
+    peer.controls[1].sendall(frame)
+    assert operation.wait(30) and not operation.failed
+    assert peer.memory[:3].tobytes() == b"abc"
+    assert [(rail.corrupted, rail.failures) for rail in peer.link.rails()] == [(1, 1), (0, 0)]
+
+
+@checked
+@pytest.mark.parametrize("damaged_begins", ["first", "second", "after the other has landed"])
+def test_a_damaged_copy_of_a_piece_never_spoils_the_good_one(peer, damaged_begins):
+    message = np.random.default_rng(0).bytes(2 * GRAIN)
+    operation = peer.offer(2 * GRAIN)
+    good = peer.frame(peer.rails[1], DATA, message[:GRAIN])
+    bad = flipped(flipped(good, 500), 5000)
+    parts = {
+        "first": [(0, bad[:1000]), (1, good), (0, bad[1000:-1])],
+        "second": [(1, good[:1000]), (0, bad[:-1]), (1, good[1000:])],
+        "after the other has landed": [(1, good), (0, bad[:-1])],
+    }
+    for rail, part in parts[damaged_begins]:
+        peer.rails[rail].sendall(part)
+        peer.await_read(rail)
+    peer.write(peer.rails[1], DATA, message[GRAIN:], size=GRAIN)
+    assert operation.wait(30) and not operation.failed
+    assert peer.memory.tobytes() == message + bytes(GUARD)
+    peer.rails[0].sendall(bad[-1:])
+    until(lambda: peer.link.rails()[0].corrupted == 1)

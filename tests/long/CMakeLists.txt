@@ -5,8 +5,8 @@ set(CMAKE_CXX_STANDARD 20)
 
 set(ENGINE ${CMAKE_CURRENT_SOURCE_DIR}/../../engine/native)
 set(FUZZED executor/consistency_check executor/flight_recorder executor/group executor/group_failure
-           link/control link/link link/link_messages link/rail_set link/stripes system
-           verbs/control_pair verbs/inbound verbs/outbound verbs/port verbs/queues verbs/writer)
+           link/checksum link/control link/link link/link_messages link/rail_set link/stripes
+           system verbs/control_pair verbs/inbound verbs/outbound verbs/port verbs/queues verbs/writer)
 list(TRANSFORM FUZZED REPLACE .+ ${ENGINE}/\\0.cpp)
 
 add_executable(fuzz_frames fuzz_frames.cpp memory_verbs.cpp ${FUZZED})

@@ -37,6 +37,7 @@ class Simulation {
   explicit Simulation(FuzzedDataProvider& input) : input_(input) {
     simulated = Clock::time_point(1h);
     forges_ = pick(2);
+    checksums_ = pick(2);
     const bool has_rdma = pick(2);
     pairs_per_rail_ = 1 + pick(3);
     first_stream_rail_ = has_rdma ? kRails : 0;
@@ -44,7 +45,7 @@ class Simulation {
     for (size_t end : {0, 1}) {
       std::vector<RailStreams> rails;
       for (size_t rail = 0; rail < kRails; ++rail) rails.push_back(std::move(*pending_[rail][end]));
-      ends_[end].peer.connect(std::move(rails), has_rdma ? writer(end) : nullptr);
+      ends_[end].peer.connect(std::move(rails), has_rdma ? writer(end) : nullptr, checksums_);
       if (pick(2)) ends_[end].peer.add_push_credit(kSizes[pick(kSizes.size())] + kPieceBytes);
     }
     pending_ = {};
@@ -56,7 +57,7 @@ class Simulation {
     Link& link = process.peer;
     auto wire = [&]() -> Wire& { return *wires_[rail][pick(kStreams)][end]; };
     // clang-format off
-    switch (pick(forges_ ? 16 : 13)) {
+    switch (pick(forges_ ? 17 : 14)) {
       case 0: return plan(end);
       case 1: return process.submit_next();
       case 2: process.turn(honest_); return;
@@ -70,9 +71,10 @@ class Simulation {
       case 10: return abort(process, pick(Process::kGroups));
       case 11: return run_nic(pick(32), pick(4) == 1, honest_);
       case 12: return link.set_fault(rail, pick(2) ? "down" : "");
-      case 13: return forge(link);
-      case 14: return forge(wire());
-      case 15: return corrupt(wire());
+      case 13: return flip_bit(wire());
+      case 14: return forge(link);
+      case 15: return forge(wire());
+      case 16: return corrupt(wire());
     }
     // clang-format on
   }
@@ -206,8 +208,17 @@ class Simulation {
     frame.payload = number();
     frame.position = number();
     frame.received = number();
+    const std::string payload(std::min<size_t>(frame.payload, kPieceBytes), 'x');
+    frame.payload_crc = crc32c(payload.data(), payload.size());
+    frame.header_crc = header_crc_of(frame);
     wire.bytes.append(bytes_of(&frame).data(), sizeof frame);
-    wire.bytes.append(std::min<size_t>(frame.payload, kPieceBytes), 'x');
+    wire.bytes.append(payload);
+  }
+
+  // With checksums this is an honest fault, after which every message must still be right.
+  void flip_bit(Wire& wire) {
+    const size_t at = wire.taken + number();
+    if (checksums_ && at < wire.bytes.size()) wire.bytes[at] ^= 1 << pick(8);
   }
 
   void corrupt(Wire& wire) {
@@ -243,7 +254,7 @@ class Simulation {
   std::array<std::shared_ptr<Wire>, 2> wires_[kRails][kStreams];
   std::array<std::array<std::optional<RailStreams>, 2>, kRails> pending_;
   size_t first_stream_rail_, pairs_per_rail_, calls_ = 0;
-  bool forges_, honest_ = true, aborted_[Process::kGroups]{};
+  bool forges_, checksums_, honest_ = true, aborted_[Process::kGroups]{};
 };
 
 }  // namespace

@@ -26,9 +26,10 @@ from hetccl.core.process import this_process
 from hetccl.diagnosis import rpc
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 1000))
-PEER, ATTEMPT = 7, 8
+PEER, ATTEMPT, NEXT_ATTEMPT = 7, 1024, 2048
 RAIL, INFO = ["tcp", "lo", "lo", 1.0], ["mlx5_0", 100.0, "Ethernet", 0, "::1", 4096, False, False]
 SETUP = {"route": ["shared memory", "", ""], "host": "there", "counts": [2], "rails": [RAIL]}
+SETUP["checksums"] = False
 VERDICT = {"finding": "died", "ranks": [0], "summary": "", "evidence": [""]}
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 3) | st.integers() | st.floats() | st.text(),
@@ -87,7 +88,7 @@ class Caller:
         with contextlib.suppress(OSError):
             for at, text in enumerate(texts):
                 if at == (role is Role.RECONNECT):
-                    socks.append(await self.call(Role.STRIPE, attempt_id))
+                    socks.append(await self.call(Role.STRIPE, attempt_id + 1))
                 first.sendall(struct.pack(length, len(text)) + text)
             socket.send_fds(first, [b"!"], self.memories)
         return socks
@@ -152,7 +153,7 @@ def an_unauthenticated_peer(caller):
         while caller.listener._handlers and len(data) >= len(hello) + 41:
             await asyncio.sleep(0)
         with contextlib.suppress(OSError):
-            assert len(sock.recv(100)) in (0, 48)  # A nonce and a proof, but never the welcome.
+            assert len(sock.recv(100)) in (0, 16, 48)  # A nonce and a proof, but never the welcome.
         await caller.hang_up(sock)
 
     starts = st.sampled_from([hello[:at] for at in (0, 8, 24, 40)])
@@ -162,7 +163,7 @@ def an_unauthenticated_peer(caller):
 def _speaks(caller, role, *conversation):
     async def behave(texts):
         linked = await caller.link() if role is Role.RECONNECT else []
-        await caller.hang_up(*await caller.say(role, texts, ATTEMPT + len(linked)))
+        await caller.hang_up(*await caller.say(role, texts, NEXT_ATTEMPT if linked else ATTEMPT))
         await caller.hang_up(*linked)
 
     caller.check(st.one_of(*conversation), behave)
@@ -206,7 +207,7 @@ def a_note(caller):
         links._on_engine_events()
         assert heard.pop() == (PEER + 1, "good")
 
-    caller.check(near([1, [0, []]]), behave)
+    caller.check(near([1, [0, []]], [-1, [5, PEER, []]]), behave)
 
 
 def _fuzz(job, talker):

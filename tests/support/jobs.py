@@ -1,5 +1,6 @@
 """Runs a function as the ranks of a job, each in a process of its own."""
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -128,7 +129,7 @@ def in_processes(mains, may_die, deadline):
     try:
         for rank, main in enumerate(mains):
             reader, writer = CONTEXT.Pipe(duplex=False)
-            process = CONTEXT.Process(target=_report, args=(main, writer))
+            process = CONTEXT.Process(target=_report, args=(main, writer, deadline))
             process.start()
             writer.close()
             processes.append(process)
@@ -141,7 +142,8 @@ def in_processes(mains, may_die, deadline):
             process.join()
 
 
-def _report(main, pipe):
+def _report(main, pipe, deadline):
+    faulthandler.dump_traceback_later(0.95 * deadline, file=sys.__stderr__)  # Shows where it hangs.
     try:
         pipe.send((None, main()))
     except BaseException:

@@ -56,6 +56,8 @@ class Prediction(NamedTuple):
     strategy: Strategy | None
     """The strategy that was chosen, or None if no chunks cross a border."""
     folded: bool
+    scale: float
+    """How many times larger the call is than the part of it that was simulated."""
     seconds: float
     flat_ring: float | None
     lower_bound: float
@@ -83,7 +85,7 @@ def _covered(spans: list[Span]) -> float:
 
 
 def predict(topology: GroupTopology, call: Collective) -> Prediction:
-    """Simulates every rank if that is quick, and otherwise folds. Refuses what is slow even so."""
+    """Simulates every rank if that is quick, and otherwise folds. A long call is scaled from a part."""
     direct = call.kind is Kind.ALL_TO_ALL
     total = total_bytes(topology, call)
     strategy = None if direct else choose(topology, call, Tuning())
@@ -93,24 +95,41 @@ def predict(topology: GroupTopology, call: Collective) -> Prediction:
         chunks = len(topology.islands) + total // max(1, strategy.chunk_bytes)
     folded = not direct and chunks * topology.size > _MAX_IN_FULL
     work = chunks * (len(topology.islands) if folded else topology.size)
-    if work > _MAX_FOLDED:
+    scale = 1.0
+    if work <= _MAX_FOLDED:
+        outcome = simulate(topology, call, folded, strategy)
+    elif strategy is None:
         raise UsageError(
             f"that is {work / _MAX_FOLDED:.2g} times as many steps as are simulated at most; "
             "lower --size, or describe fewer hosts"
         )
-    outcome = simulate(topology, call, folded, strategy)
+    else:  # The pipeline is full for nearly all of it, so the time is in proportion to the size.
+        islands = len(topology.islands)
+        part = max(_MAX_FOLDED // islands - islands, islands) * strategy.chunk_bytes / total
+        shorter = call._replace(elements=max(1, int(call.elements * part)))
+        scale = call.elements / shorter.elements
+        outcome = _scaled(simulate(topology, shorter, folded, strategy), scale)
     by_weight = folded and not (strategy and strategy.single_rank)
     return Prediction(
         topology=topology,
         call=call,
         strategy=strategy if len(topology.islands) > 1 else None,
         folded=folded,
+        scale=scale,
         seconds=outcome.seconds,
         flat_ring=bounds.flat_ring(topology, call),
         lower_bound=bounds.lower_bound(topology, call),
         stages=_stages(topology, outcome),
         loads=list(_loads(topology, outcome, by_weight)),
     )
+
+
+def _scaled(outcome: Outcome, factor: float) -> Outcome:
+    timelines = {
+        key: [Span(*(value * factor for value in span)) for span in spans]
+        for key, spans in outcome.timelines.items()
+    }
+    return Outcome(outcome.seconds * factor, timelines)
 
 
 def _stages(topology: GroupTopology, outcome: Outcome) -> list[Stage]:

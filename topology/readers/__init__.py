@@ -3,9 +3,8 @@
 import os
 import re
 
-import yaml
-
 from hetccl.engine.errors import UsageError
+from hetccl.engine.garbage import without_gc
 from hetccl.topology.fleet import Fleet, merge
 from hetccl.topology.hostlists import MAX_HOSTS
 from hetccl.topology.readers import hostfile, own, slurm
@@ -22,18 +21,25 @@ def load(*files: str | os.PathLike[str]) -> Fleet:
 
     A mistake raises a `UsageError` that names the file and the line.
     """
-    fleet = merge([_read(Source(file)) for file in files])
-    if len(fleet.hosts) > MAX_HOSTS:
-        raise UsageError(f"the files have {len(fleet.hosts):,} hosts; the limit is {MAX_HOSTS:,}")
+    fleet, _ = load_with_logins(*files)
     return fleet
 
 
-def _read(source: Source) -> Fleet:
+@without_gc()
+def load_with_logins(*files: str | os.PathLike[str]) -> tuple[Fleet, dict[str, hostfile.Login]]:
+    """Also returns what the hostfiles among them say of logging in, by host."""
+    logins: dict[str, hostfile.Login] = {}
+    fleet = merge([_read(Source(file), logins) for file in files])
+    if len(fleet.hosts) > MAX_HOSTS:
+        raise UsageError(f"the files have {len(fleet.hosts):,} hosts; the limit is {MAX_HOSTS:,}")
+    return fleet, logins
+
+
+def _read(source: Source, logins: dict[str, hostfile.Login]) -> Fleet:
     first = next(source.lines(), None)
     if first is None:
         raise UsageError(f"{source.name} is empty, but for comments; list some hosts in it")
     if not _YAML.match(first.text):
-        return slurm.read_conf(source) if _CONF.match(first.text) else hostfile.read(source)
+        return slurm.read_conf(source) if _CONF.match(first.text) else hostfile.read(source, logins)
     document = source.yaml()
-    is_list = isinstance(document.raw, yaml.SequenceNode)
-    return slurm.read_yaml(document) if is_list else own.read(document)
+    return slurm.read_yaml(document) if document.is_list else own.read(document)

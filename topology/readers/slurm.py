@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hetccl.topology import hostlists
 from hetccl.topology.fleet import BLOCK, Domain, Fleet, Host, Level, merge, switch_level
-from hetccl.topology.readers.source import MAX_LEVELS, Source, SourceValue
+from hetccl.topology.readers.source import MAX_LEVELS, MAX_LINES, Source, SourceValue
 
 _MAX_INCLUDES = 64
 _RING, _TORUS = "ring", "torus"
@@ -29,7 +29,9 @@ class _Entry(NamedTuple):
 def read_conf(source: Source) -> Fleet:
     switches, blocks, rings = [], [], []
     sizes: list[SourceValue] = []
-    for line in _lines(source, []):
+    for count, line in enumerate(_lines(source, [])):
+        if count == MAX_LINES:
+            raise line.error(f"the file passes the limit of {MAX_LINES:,} lines; use host ranges")
         pairs = line.pairs()
         keys = {key.text.lower() for key, _ in pairs}
         if "blocksizes" in keys:

@@ -5,8 +5,8 @@ import json
 import math
 import os
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 from unicodedata import normalize
 
@@ -17,10 +17,16 @@ from hetccl.topology import hostlists
 
 _MAX_BYTES = 16 << 20
 _MAX_DEPTH = 16
+_MAX_VALUES = 1_000_000
+_MAX_PAIRS = 64  # A line with more has a key that is unknown or repeated among the first.
 MAX_LEVELS = 32
-_PAIR = re.compile(r'([\w-]+)\s*=(?:\s+(?![\w-]+\s*=))?("[^"]*"|(?:,\s+(?![\w-]+\s*=)|\S)*)\s*')
+MAX_LINES = 100_000
+_PAIR = re.compile(r'([\w-]+)\s*=(?:\s+(?![\w-]+\s*=))?("[^"]*"|(?:,\s+(?![\w-]+\s*=)|\S)*+)\s*')
+_LINE = re.compile(r"(?=\S)(?:[^\n]*\\[^\S\n]*\n)*+[^\n]*")  # With the lines that continue it.
 # Open MPI also takes C's comments. They start a word here, since a path may hold the same marks.
-_COMMENT = re.compile(r"#[^\n]*|(?<!\S)(?://[^\n]*|/\*(?:(?!/\*).)*?\*/)", re.DOTALL)
+_COMMENT = re.compile(
+    r"#[^\n]*+(?:\s*+#[^\n]*+)*+|(?<!\S)(?://[^\n]*|/\*(?:(?!/\*).)*?\*/)", re.DOTALL
+)
 
 
 class Source:
@@ -37,7 +43,7 @@ class Source:
             raise UsageError(f"{self.name} is over {_MAX_BYTES >> 20} MiB; use host ranges")
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
         self.text = normalize("NFC", text.replace("\ufeff", ""))  # Joined files have many BOMs.
-        self.name_counts = Counter[re.Pattern[str]]()
+        self.name_counts = defaultdict[str, int](int)
         """The number of names read so far, by their syntax, so that hosts count apart."""
 
     def lines(self) -> Iterator["SourceValue"]:
@@ -46,23 +52,19 @@ class Source:
         A backslash at its end continues a line.
         """
         bare = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), self.text)
-        start = 0
-        parts: list[str] = []
-        for number, line in enumerate([*bare.split("\n"), ""], 1):
-            start = start or number
-            text = line.strip()
-            parts.append(text.removesuffix("\\"))
-            if not text.endswith("\\"):
-                if whole := "".join(parts).strip():
-                    yield SourceValue(self, start, whole)
-                start = 0
-                parts = []
+        number, position = 1, 0
+        for found in _LINE.finditer(bare):
+            number += bare.count("\n", position, found.start())
+            position, text = found.start(), found[0]
+            if "\\" in text:
+                text = "".join(part.strip().removesuffix("\\") for part in text.split("\n"))
+            if text := text.strip():
+                yield SourceValue(self, number, text)
 
     def yaml(self) -> "SourceValue":
         """Parses the text as YAML. Scalars stay text, so that `no` and `01` are ordinary names."""
         try:
-            self._check_depth()
-            return SourceValue(self, 1, "").of(yaml.compose(self.text, yaml.CBaseLoader))
+            return self._compose()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = " ".join(filter(None, (error.context, error.problem)))
@@ -73,37 +75,72 @@ class Source:
             f"this is not YAML ({problem}); indent with spaces, and quote a range inside {{}} or []"
         )
 
-    def _check_depth(self) -> None:
-        """Refuses deep nesting before `yaml.compose`, which recurses in C, can meet it."""
-        depth = 0
-        for event in yaml.parse(self.text, yaml.CBaseLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                depth += 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            if depth > _MAX_DEPTH:
-                raise yaml.MarkedYAMLError(
-                    problem="too deep", problem_mark=cast(Any, event.start_mark)
+    def _compose(self) -> "SourceValue":
+        """Like `yaml.compose`, whose nodes take five times the memory, and which has no limits."""
+        documents: list[SourceValue] = []
+        parents: list[tuple[list[SourceValue], str | None, int]] = []
+        anchors: dict[str, tuple[SourceValue, int]] = {}
+        items, count = documents, 0
+        for event in cast(Any, yaml.parse(self.text, yaml.CBaseLoader)):
+            kind, line = type(event), event.start_mark.line + 1
+            count += 1
+            if kind is yaml.ScalarEvent:
+                is_null = event.value in ("null", "~") and not event.style
+                items.append(
+                    SourceValue(self, line, _Null(event.value) if is_null else event.value)
                 )
+                if event.anchor:
+                    anchors[event.anchor] = items[-1], 1
+            elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+                inner: list[SourceValue] = _Pairs() if kind is yaml.MappingStartEvent else []
+                items.append(SourceValue(self, line, inner))
+                parents.append((items, event.anchor, count))
+                items = inner
+                if len(parents) > _MAX_DEPTH:
+                    raise yaml.MarkedYAMLError(problem="too deep", problem_mark=event.start_mark)
+            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+                items, anchor, first = parents.pop()
+                count -= 1
+                if anchor:
+                    anchors[anchor] = items[-1], count - first + 1
+            elif kind is yaml.AliasEvent:
+                if event.anchor not in anchors:
+                    problem = "found undefined alias"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+                value, size = anchors[event.anchor]
+                items.append(value)
+                count += size
+            elif kind is yaml.DocumentStartEvent and documents:
+                problem = "found another document"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            if count > _MAX_VALUES:
+                message = f"the file passes the limit of {_MAX_VALUES:,} values; use host ranges"
+                raise SourceValue(self, line, "").error(message)
+        return documents[0] if documents else SourceValue(self, 1, "")
 
 
-def _is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("null", "~")
+class _Null(str):
+    """A YAML null, which is a name like any other where it is not the value of a key."""
+
+
+class _Pairs(list["SourceValue"]):
+    """A YAML mapping: a key, its value, the next key, and so on."""
 
 
 class SourceValue(NamedTuple):
-    """A piece of text or a YAML node, with the file and line that its errors name."""
+    """A piece of text, a list or a mapping, with the file and line that its errors name."""
 
     source: Source
     line: int
-    raw: "str | yaml.Node"
+    raw: "str | list[SourceValue]"
 
-    def of(self, raw: "str | yaml.Node | None") -> "SourceValue":
-        """Wraps a part of this value."""
-        if isinstance(raw, yaml.Node):
-            inner = raw.value if isinstance(raw, yaml.ScalarNode) else raw
-            return SourceValue(self.source, raw.start_mark.line + 1, inner)
-        return self._replace(raw=raw or "")
+    def of(self, text: str) -> "SourceValue":
+        """Wraps a part of this value's text."""
+        return SourceValue(self.source, self.line, text)
+
+    @property
+    def is_list(self) -> bool:
+        return type(self.raw) is list
 
     @property
     def where(self) -> str:
@@ -124,17 +161,22 @@ class SourceValue(NamedTuple):
             raise self.error(f"expected one name, not {self.text[:80]!r}")
         return names[0]
 
-    def hosts(self) -> list[str]:
-        return self.names(hostlists.HOST_NAME)
+    def hosts(self, part: str | None = None) -> list[str]:
+        """The hosts that this value lists, or that a part of its text does."""
+        return self.names(hostlists.HOST_NAME, part)
 
-    def names(self, syntax: re.Pattern[str] = hostlists.ANY_NAME) -> list[str]:
-        text = ",".join(item.text for item in self.items())
+    def names(
+        self, syntax: re.Pattern[str] = hostlists.ANY_NAME, part: str | None = None
+    ) -> list[str]:
+        text = self.raw if part is None else part
+        if not isinstance(text, str):
+            text = ",".join(item.text for item in self.items())
+        counts, kind = self.source.name_counts, syntax.pattern
         try:
-            limit = hostlists.MAX_HOSTS - self.source.name_counts[syntax]
-            names = hostlists.expand(text, limit, syntax)
+            names = hostlists.expand(text, hostlists.MAX_HOSTS - counts[kind], syntax)
         except UsageError as error:
             raise self.error(str(error)) from None
-        self.source.name_counts[syntax] += len(names)
+        counts[kind] += len(names)
         return names
 
     def integer(self) -> int:
@@ -152,34 +194,34 @@ class SourceValue(NamedTuple):
         raise self.error(f"expected a number above 0, with no unit, not {text[:80]!r}")
 
     def choice(self, choices: Collection[str]) -> str:
-        if self.text.lower() not in choices:
+        text = self.text.lower()
+        if text not in choices:
             raise self.error(f"{self.text[:80]!r} is not known here; use {', '.join(choices)}")
-        return self.text.lower()
+        return text
 
     def flag(self) -> bool:
         return self.choice(("true", "false", "yes", "no")) in ("true", "yes")
 
     def items(self) -> list["SourceValue"]:
         """The items of a list. Any other value is one item, or none if it is empty."""
-        if isinstance(self.raw, yaml.SequenceNode):
-            return [self.of(item) for item in self.raw.value]
-        return [self] if self.raw else []
+        if type(self.raw) is list:
+            return self.raw
+        return [] if self.raw == "" else [self]
 
     def keys(self, *required: str, others: Collection[str] = ()) -> dict[str, "SourceValue"]:
         """A mapping's values, by their keys in lower case. A null counts as left out."""
-        if not isinstance(self.raw, yaml.MappingNode):
+        if not isinstance(self.raw, _Pairs):
             raise self.error(f"expected keys, such as `{(*required, *others)[0]}: ...`")
-        pairs = [
-            (self.of(key), self.of(value)) for key, value in self.raw.value if not _is_null(value)
-        ]
-        return self.fields(pairs, *required, others=others)
+        pairs = zip(self.raw[::2], self.raw[1::2], strict=True)
+        given = (pair for pair in pairs if not isinstance(pair[1].raw, _Null))
+        return self.fields(given, *required, others=others)
 
     def pairs(self) -> list[tuple["SourceValue", "SourceValue"]]:
         """The keys and values of a line like `Key=value Other = "value"`."""
         text = self.text
-        found = []
+        found: list[tuple[SourceValue, SourceValue]] = []
         start = 0
-        while start < len(text):
+        while start < len(text) and len(found) < _MAX_PAIRS:
             pair = _PAIR.match(text, start)
             if not pair:
                 raise self.error(f"expected KEY=VALUE, not {text[start : start + 80]!r}")
@@ -190,17 +232,17 @@ class SourceValue(NamedTuple):
 
     def fields(
         self,
-        pairs: list[tuple["SourceValue", "SourceValue"]],
+        pairs: Iterable[tuple["SourceValue", "SourceValue"]],
         *required: str,
         others: Collection[str] = (),
     ) -> dict[str, "SourceValue"]:
-        found = {}
+        found, known = {}, (*required, *others)
         for key, value in pairs:
-            name = key.choice((*required, *others))
+            name = key.choice(known)
             if name in found:
                 raise key.error(f"{name} is given twice; keep one")
             found[name] = value
         for name in required:
-            if name not in found or not found[name].raw:
+            if name not in found or found[name].raw == "":
                 raise self.error(f"{name} is missing; add it")
         return found

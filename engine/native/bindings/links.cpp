@@ -92,6 +92,7 @@ void bind_link(nb::module_& m) {
       .def_ro("tier", &RailState::tier)
       .def_ro("fault", &RailState::fault)
       .def_ro("failures", &RailState::failures)
+      .def_ro("corrupted", &RailState::corrupted)
       .def_ro("sent", &RailState::sent)
       .def_ro("eager", &RailState::eager)
       .def_ro("resent", &RailState::resent)
@@ -111,14 +112,14 @@ void bind_links(nb::module_& m) {
       .def(
           "attach",
           [](Engine& self, uint64_t process_id, const std::vector<RailTuple>& tuples,
-             TransportHandle* rdma) {
+             TransportHandle* rdma, bool checksums) {
             std::vector<RailStreams> rails;
             for (const RailTuple& tuple : tuples) rails.push_back(streams(tuple));
             auto transport = rdma ? std::move(rdma->transport) : nullptr;
             return LinkHandle{&self,
-                              self.attach(process_id, std::move(rails), std::move(transport))};
+                              self.attach(process_id, std::move(rails), std::move(transport), checksums)};
           },
-          nb::arg(), nb::arg(), nb::arg().none(), Unlocked())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg("checksums") = false, Unlocked())
       .def("attached", &Engine::attached, Unlocked())
       .def("connected", &Engine::connected, Unlocked())
       .def(

@@ -26,7 +26,7 @@ class Engine final : EngineContext {
 
   // Connects a link. There must be none to that process yet, not even one that is breaking.
   std::weak_ptr<Link> attach(uint64_t process_id, std::vector<RailStreams> rails,
-                             std::unique_ptr<Transport> transport);
+                             std::unique_ptr<Transport> transport, bool checksums);
   bool attached(uint64_t process_id);
   bool connected(uint64_t process_id);
   // These do nothing once the link has broken.

@@ -23,11 +23,11 @@ void Engine::watch(int fd, uint32_t events) {
 }
 
 std::weak_ptr<Link> Engine::attach(uint64_t process_id, std::vector<RailStreams> rails,
-                                   std::unique_ptr<Transport> transport) {
+                                   std::unique_ptr<Transport> transport, bool checksums) {
   Lock lock = enter();
   const auto peer = link(process_id);
   if (peer->attached() || rails.empty()) throw std::logic_error("the link cannot be attached");
-  peer->connect(std::move(rails), std::move(transport));
+  peer->connect(std::move(rails), std::move(transport), checksums);
   rewatch(peer);
   schedule_pump(peer);
   changed();

@@ -9,7 +9,7 @@ constexpr size_t kReceiptBytes = 256 << 10;
 }  // namespace
 
 void Control::connect(size_t rail, std::unique_ptr<Stream> stream, bool on_transport) {
-  ControlConnection connection{Channel(std::move(stream)), rail, on_transport};
+  ControlConnection connection{Channel(std::move(stream), checksums_ && !on_transport), rail, on_transport};
   const auto [entry, is_new] = connections_.insert_or_assign(rail, std::move(connection));
   if (!current_) current_ = &entry->second;
 }
@@ -20,10 +20,21 @@ void Control::disconnect() {
   log_ = std::string();
 }
 
+void Control::enable_checksums() {
+  checksums_ = true;
+  Frame frame;  // Those that were posted before the link opened need them too.
+  for (size_t at = 0; at < log_.size(); at += sizeof frame + frame.payload) {
+    std::memcpy(&frame, &log_[at], sizeof frame);
+    seal(frame, log_.data() + at + sizeof frame);
+    std::memcpy(&log_[at], &frame, sizeof frame);
+  }
+}
+
 void Control::post(Frame frame, std::span<const char> payload) {
   frame.payload = payload.size();
   frame.position = end();
   frame.received = reported_ = received_;
+  if (checksums_) seal(frame, payload.data());
   log_.append(reinterpret_cast<const char*>(&frame), sizeof frame);
   log_.append(payload.data(), payload.size());
 }

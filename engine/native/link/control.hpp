@@ -25,6 +25,7 @@ class Control {
   // Replaces any connection that the rail had. The first one must not be the transport's.
   void connect(size_t rail, std::unique_ptr<Stream> stream, bool on_transport);
   void disconnect();
+  void enable_checksums();  // Call this before the first `connect`.
 
   void post(Frame frame, std::span<const char> payload = {});
   // Keeps off the transport until the peer has received all that has been posted so far.
@@ -89,7 +90,7 @@ class Control {
   // These are positions in the peer's frames: what has been received, and what the peer has been
   // told of that.
   uint64_t received_ = 0, reported_ = 0;
-  bool has_backlog_ = false, is_bypassing_ = false;
+  bool has_backlog_ = false, is_bypassing_ = false, checksums_ = false;
 };
 
 }  // namespace hetccl

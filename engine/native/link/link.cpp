@@ -17,8 +17,12 @@ bool needs_socket(FrameType type) {
 
 }  // namespace
 
-void Link::connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport) {
+void Link::connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport, bool checksums) {
   transport_ = std::move(transport);
+  if (checksums) {
+    control_.enable_checksums();
+    stripes_.enable_checksums();
+  }
   for (size_t at = 0; at < rails.size(); ++at)
     reconnect(transport_rails() + at, std::move(rails[at]));
   attached_ = true;

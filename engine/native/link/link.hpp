@@ -50,7 +50,8 @@ class Link final : public Transport::Owner {
       : process_id_(process_id), is_live_(std::move(is_live)) {}
 
   // Call this once. Whatever was queued earlier waits for it. The transport may be null.
-  void connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport);
+  // Both ends must agree on whether the frames on its streams have `checksums`.
+  void connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport, bool checksums);
   // The result is valid until the link is next connected or reconnected.
   std::vector<Watched*> watched() const;
 

@@ -37,9 +37,13 @@ bool RailSet::check(bool with_liveness) {
         const Stream::Health health = stream->health();
         rail.packets += health.packets;
         rail.lost += health.lost;
+        if (health.stuck) fault = "its packets are lost every time, as when its MTU is too large";
         if (health.silent) fault = "it fell silent";
       }
     }
+    const uint32_t corrupted = std::ranges::count(connections_[at].streams, EBADMSG, &Stream::error);
+    rail.corrupted += corrupted - std::exchange(connections_[at].corrupted, corrupted);
+    if (corrupted) fault = "a frame on it failed its checksum";
     if (!peer_has_gone_ && (*fault || with_liveness)) changed |= rail.set_fault(fault);
   }
   return changed;

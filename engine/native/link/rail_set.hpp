@@ -1,7 +1,7 @@
 // The streams of a link, by rail: tells a rail that has failed from a peer that has gone.
 //
 // A process that ends closes its connections in good order, unless they hold bytes that it has not
-// read. So a rail over TCP has a lifeline, which never holds any. A connection that is replaced is
+// read. So a link over TCP has lifelines, which never hold any. A connection that is replaced is
 // reset instead, and a reset or silence is only ever held against the rail.
 #pragma once
 
@@ -14,7 +14,7 @@
 namespace hetccl {
 
 struct RailStreams {
-  std::unique_ptr<Stream> control, lifeline;  // A pipe needs no lifeline.
+  std::unique_ptr<Stream> control, lifeline;  // The lifeline may be null.
   std::vector<std::unique_ptr<Stream>> stripes;
 };
 
@@ -36,6 +36,7 @@ class RailSet {
   struct Connections {
     std::unique_ptr<Stream> lifeline;
     std::vector<Stream*> streams;
+    uint32_t corrupted = 0;  // How many of them have been counted in the rail's state.
   };
 
   std::vector<RailState> rails_;

@@ -14,6 +14,7 @@ struct RailState {
   uint32_t tier = 0;  // A rail is used only while none of a lower tier works.
   std::string fault;  // Why it does not work, if it does not.
   uint32_t failures = 0;
+  uint32_t corrupted = 0;  // The frames that arrived on it and failed their checksums.
   // The bytes of large messages that were sent for the first time, and sent again.
   uint64_t sent = 0, resent = 0;
   uint64_t eager = 0;  // The bytes of small messages, which the rate does not count.

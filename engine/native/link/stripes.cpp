@@ -13,6 +13,20 @@ constexpr auto kReadingGap = 200us;
 
 size_t grains(size_t nbytes) { return (nbytes + kGrainBytes - 1) / kGrainBytes; }
 
+bool fits(const Frame& piece, size_t message_bytes) {
+  const size_t offset = piece.size;
+  return offset % kGrainBytes == 0 && offset < message_bytes &&
+         piece.payload == std::min(grains(piece.payload) * kGrainBytes, message_bytes - offset);
+}
+
+// Returns a test for the pieces that share some bytes with this one.
+auto overlapping(const Frame& piece) {
+  return [&piece](const Frame& other) {
+    return other.key == piece.key && other.size < piece.size + piece.payload &&
+           piece.size < other.size + other.payload;
+  };
+}
+
 }  // namespace
 
 void Stripes::connect(size_t rail, std::vector<std::unique_ptr<Stream>> streams) {
@@ -20,7 +34,8 @@ void Stripes::connect(size_t rail, std::vector<std::unique_ptr<Stream>> streams)
     if (stripe.rail == rail) requeue(stripe, 0);
     return stripe.rail == rail;
   });
-  for (auto& stream : streams) stripes_.push_back({Channel(std::move(stream)), rail, next_id_++});
+  for (auto& stream : streams)
+    stripes_.push_back({Channel(std::move(stream), checksums_), rail, next_id_++});
 }
 
 void Stripes::reset_meters(size_t rail) {
@@ -52,7 +67,7 @@ void Stripes::relocate(const Key& key, char* data) {
 void Stripes::discard(const Key& key) {
   expected_.erase(key);
   for (Stripe& stripe : stripes_) {
-    stripe.channel.divert([&](const Key& other) { return other == key; });
+    stripe.channel.divert([&](const Frame& piece) { return piece.key == key; });
   }
 }
 
@@ -107,7 +122,8 @@ void Stripes::cancel(uint64_t group) {
   forget(of_group, waiting_.end());
   std::erase_if(unsent_, of_group);
   std::erase_if(expected_, [&](const auto& entry) { return of_group(entry.first); });
-  for (Stripe& stripe : stripes_) stripe.channel.divert(of_group);
+  for (Stripe& stripe : stripes_)
+    stripe.channel.divert([&](const Frame& piece) { return of_group(piece.key); });
 }
 
 bool Stripes::pump(Clock::time_point now, uint64_t control_received) {
@@ -116,7 +132,7 @@ bool Stripes::pump(Clock::time_point now, uint64_t control_received) {
     moved |= stripe.channel.read(
         [&](const Frame& frame) { return frame.received <= control_received; },
         [&](const Frame& frame) { return place(frame); },
-        [&](const Frame& frame, const std::string&, bool placed) { take(frame, placed); });
+        [&](const Frame& frame, const std::string& kept, bool placed) { take(frame, kept, placed); });
     measure(stripe, now);
   }
   if (!waiting_.empty() || needs_stall_check()) distribute(now);
@@ -133,22 +149,32 @@ std::optional<char*> Stripes::place(const Frame& frame) {
   if (frame.type == FrameType::data && frame.payload && frame.payload <= kPieceBytes) {
     const auto wanted = expected_.find(frame.key);
     if (wanted == expected_.end()) return nullptr;
-    const size_t offset = frame.size, nbytes = wanted->second.nbytes;
-    if (offset % kGrainBytes == 0 && offset < nbytes &&
-        frame.payload == std::min(grains(frame.payload) * kGrainBytes, nbytes - offset)) {
-      return wanted->second.data + offset;
+    const Incoming& incoming = wanted->second;
+    if (fits(frame, incoming.nbytes)) {
+      const auto first = incoming.arrived.begin() + frame.size / kGrainBytes;
+      const bool is_taken = std::count(first, first + grains(frame.payload), true) ||
+                            std::ranges::any_of(stripes_, [&](const Stripe& stripe) {
+                              return stripe.channel.is_placing(overlapping(frame));
+                            });
+      return is_taken ? nullptr : incoming.data + frame.size;
     }
   }
   owner_.cut(kMalformed);
   return std::nullopt;
 }
 
-void Stripes::take(const Frame& frame, bool placed) {
+void Stripes::take(const Frame& frame, const std::string& kept, bool placed) {
   if (frame.position % kReceiptBytes < sizeof frame + frame.payload) {
     owner_.post({.type = FrameType::landed, .size = frame.position, .claim = frame.claim});
   }
-  if (!placed) return;
-  Incoming& incoming = expected_.at(frame.key);
+  const auto wanted = expected_.find(frame.key);
+  if (wanted == expected_.end()) return;
+  Incoming& incoming = wanted->second;
+  if (!placed) {
+    if (!fits(frame, incoming.nbytes)) return owner_.cut(kMalformed);
+    for (Stripe& stripe : stripes_) stripe.channel.divert(overlapping(frame));
+    std::memcpy(incoming.data + frame.size, kept.data(), frame.payload);
+  }
   const auto first = incoming.arrived.begin() + frame.size / kGrainBytes;
   const auto last = first + grains(frame.payload);
   incoming.missing -= std::count(first, last, false);
@@ -242,6 +268,7 @@ void Stripes::load(Stripe& stripe, size_t nbytes, Clock::time_point now) {
                 .claim = stripe.id,
                 .position = position,
                 .received = rest.offer_end};
+  if (checksums_) seal(stripe.out, rest.data);
   stripe.in_flight.push_back({rest, position});
   stripe.in_flight.back().nbytes = nbytes;
   if (rest.again) {

@@ -1,8 +1,8 @@
 // Carries messages in pieces over streams, each of which takes as much as it is seen to carry.
 //
 // A piece is remembered until it is known to have landed, and is sent again on another stream if
-// its own ends or stalls. Both copies have the same bytes and the same place, so either may land
-// first. Once a message is whole, no copy touches it again.
+// its own ends or stalls. Either copy may land first. A piece is read into its place before its
+// checksum is known, so only one stream at a time writes a place, and never once it has arrived.
 #pragma once
 
 #include <deque>
@@ -21,6 +21,7 @@ class Stripes {
   Stripes(Transport::Owner& owner, std::vector<RailState>& rails) : owner_(owner), rails_(rails) {}
   // Replaces any streams that the rail had.
   void connect(size_t rail, std::vector<std::unique_ptr<Stream>> streams);
+  void enable_checksums() { checksums_ = true; }  // Call this before the first `connect`.
   void disconnect() { stripes_.clear(); }
   // Forgets the rates that were measured while the rail was failing.
   void reset_meters(size_t rail);
@@ -73,7 +74,7 @@ class Stripes {
   };
 
   std::optional<char*> place(const Frame& frame);
-  void take(const Frame& frame, bool placed);
+  void take(const Frame& frame, const std::string& kept, bool placed);
 
   void measure(Stripe& stripe, Clock::time_point now);
   void requeue(Stripe& stripe, uint64_t position);
@@ -90,6 +91,7 @@ class Stripes {
   std::vector<RailState>& rails_;
   std::list<Stripe> stripes_;  // The one that was loaded last is last.
   uint64_t next_id_ = 0;
+  bool checksums_ = false;
   // The pieces to send again come first, and then what is left of each queued message.
   std::deque<Piece> waiting_;
   size_t waiting_bytes_ = 0;

@@ -62,8 +62,9 @@ struct Frame {
   // See control.hpp. For `data`, `position` is where the piece ends in its stream, and `received`
   // is how much of the control stream the receiver must have read before it places the piece.
   uint64_t position, received;
+  uint32_t payload_crc, header_crc;  // See checksum.hpp. They are 0 on a link that checks none.
 };
-static_assert(sizeof(Frame) == 80);
+static_assert(sizeof(Frame) == 88);
 
 constexpr size_t kEagerBytes = 64 << 10;
 // A link may leave this many eager bytes unconsumed.

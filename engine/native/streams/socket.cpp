@@ -88,11 +88,24 @@ void Socket::abandon() {
   setsockopt(fd_, SOL_SOCKET, SO_LINGER, &none, sizeof none);
 }
 
+// Connecting to no address resets a connection, and keeps the descriptor that the engine watches.
+void Socket::reset(int error) {
+  ended_ = true;
+  error_ = error;
+  ahead_start_ = ahead_stop_;
+  const sockaddr nowhere{.sa_family = AF_UNSPEC};
+  if (connect(fd_, &nowhere, sizeof nowhere)) shutdown(fd_, SHUT_RDWR);
+}
+
 // A paused peer's kernel still answers. TCP_USER_TIMEOUT would take its full buffer for silence.
 Stream::Health Socket::health() const {
   const tcp_info info = info_of(fd_);
   const bool asked = info.tcpi_retransmits > 1 || info.tcpi_probes > 2;
-  return {asked && info.tcpi_last_ack_recv > kSilence.count(), info.tcpi_data_segs_out, lost(info)};
+  const bool has_room = info.tcpi_snd_wnd >= info.tcpi_snd_mss;
+  return {.silent = asked && info.tcpi_last_ack_recv > kSilence.count(),
+          .stuck = info.tcpi_retransmits > 2 && has_room,
+          .packets = info.tcpi_data_segs_out,
+          .lost = lost(info)};
 }
 
 bool Socket::stalled(std::chrono::nanoseconds time_without_progress) const {

@@ -21,6 +21,7 @@ class Socket final : public Stream {
   size_t undelivered() const override;
   int error() const override { return error_; }
   void abandon() override;
+  void reset(int error) override;
   Health health() const override;
   bool stalled(std::chrono::nanoseconds time_without_progress) const override;
 

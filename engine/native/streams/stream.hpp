@@ -42,10 +42,14 @@ class Stream : public Watched {
   virtual size_t undelivered() const { return 0; }
   // Makes the close a reset, so that the peer does not take it for the end of this process.
   virtual void abandon() {}
+  // Ends the stream now with this error. The peer sees a reset.
+  virtual void reset(int) {}
 
   struct Health {
     // The peer's kernel has been asked something more than once, and has not answered.
     bool silent;
+    // It is heard from, but what is sent to it is lost every time, as past a path's MTU.
+    bool stuck;
     uint64_t packets, lost;
   };
   virtual Health health() const { return {}; }

@@ -58,7 +58,8 @@ class Member:
         self._request = Request(boundary=True)
         self._decided = False
         """Whether the current call's result stands, and has yet to be returned."""
-        self._is_spare = False
+        self.is_spare = False
+        """Whether it ends with the job that it finds, rather than founding the next."""
         self._mismatch = ""
         self._task_view: View | None = None
         self._done_before_step = 0
@@ -314,8 +315,8 @@ class Member:
             )
         # A spare that outlives its job must not start that again from the beginning.
         if running and now > self._since + 2 * self.timeouts.heartbeat_timeout:
-            self._is_spare = True
-        if view and self._is_spare:
+            self.is_spare = True
+        if view and self.is_spare:
             if self.detector.is_over(view):
                 self.end(PeerLostError("the job has ended before this rank was admitted"))
             return None
