@@ -17,7 +17,7 @@ NATIVE := $(shell find engine vendors -name '*.cpp' -o -name '*.hpp')
 BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name CMakeLists.txt)
 
 .PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
-.PHONY: compare test-elastic benchmarks-elastic test-ray
+.PHONY: compare test-elastic benchmarks-elastic test-ray test-launch test-unedited
 .PHONY: test-sanitized test-long test-address test-thread test-fuzz test-soak test-release
 .PHONY: install-cuda test-cuda test-cuda-suite
 .PHONY: test-torch test-other-torch test-rdma benchmarks-gpu gpu-build gpu-wheels
@@ -59,6 +59,10 @@ test-elastic: .venv/examples
 	$(BIN)/pytest -q $(SIMULATION) & \
 	  $(BIN)/pytest -q tests/elastic --ignore $(SIMULATION); real=$$?; wait $$! && exit $$real
 
+# Needs root, sshd and Slurm's daemons.
+test-launch: .venv/examples build/mpi/openmpi/fetched
+	$(BIN)/pytest -q tests/launch
+
 # Needs root: Ray is only ever started in a network namespace that has nothing but loopback.
 test-ray: install build/ray/fetched
 	PYTHONPATH=$(CURDIR)/build/ray $(BIN)/pytest -q tests/on_ray
@@ -83,6 +87,16 @@ test-other-torch: install
 
 # The tests on CUDA tensors, with streams that run at once (0) and on 1 or 4 hardware queues.
 test-cuda: test-cuda-suite test-cuda-queues-0 test-cuda-queues-1 test-cuda-queues-4
+
+# Scripts that were written for NCCL, on CUDA tensors.
+test-unedited: install-cuda build/frameworks/fetched
+	tests/cuda/run pytest -q tests/unedited
+
+# Outside the environment and without their dependencies, which would replace its torch.
+build/frameworks/fetched: tests/unedited/frameworks.txt | .venv/created
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r $<
+	touch $@
 
 test-cuda-queues-%: install-cuda
 	HETCCL_EMULATE_QUEUES=$* tests/cuda/run pytest -q -m 'gpu or not gpu' $(CUDA_TESTS)

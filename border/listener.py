@@ -78,9 +78,9 @@ class Listener:
         self._unauthenticated: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}
         """When each connection that is still in its handshake came, and its handler."""
         self._spare_descriptor = os.open(os.devnull, os.O_RDONLY)
-        self.black_holes: dict[tuple[str, str], BlackHole] = {}
-        """The paths that drop large packets, by the local NIC and the address at their end."""
+        self._black_holes: dict[tuple[str, str], BlackHole] = {}
         self._handlers: set[asyncio.Task[None]] = set()
+        self._probes: set[asyncio.Task[None]] = set()
         self._loop = asyncio.SelectorEventLoop()
         for server in self._servers:
             self._loop.add_reader(server, self._accept, server)
@@ -117,8 +117,8 @@ class Listener:
         async def probe(rail: Rail) -> None:
             # Once other rails have answered, this goes on, to tell why the rail is left out.
             task = asyncio.ensure_future(self.probe(peer, rail))
-            self._handlers.add(task)
-            task.add_done_callback(self._handlers.discard)
+            self._probes.add(task)
+            task.add_done_callback(self._probes.discard)
             try:
                 await asyncio.shield(task)
             except asyncio.CancelledError:
@@ -135,11 +135,17 @@ class Listener:
             with await rail.connect() as sock:
                 await handshake.probe(sock, self._key_of(peer), self.process_id, peer.process_id)
         except BlackHole as error:
-            if path not in self.black_holes:
+            if path not in self._black_holes:
                 _log.warning("not using %s to %s on %s: %s", *path, peer.host, error)
-            self.black_holes[path] = error
+            self._black_holes[path] = error
             raise
-        self.black_holes.pop(path, None)
+        self._black_holes.pop(path, None)
+
+    async def black_holes(self) -> dict[tuple[str, str], BlackHole]:
+        """The paths that drop large packets, by the local NIC and the address at their end."""
+        if self._probes:
+            await asyncio.wait(self._probes, timeout=_LATE_PROBE_SECONDS)
+        return self._black_holes
 
     async def call(
         self, peer: PeerAddress, rail: Rail | None, role: Role, subject: int = 0

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from hetccl.cli.bench.command import bench
+from hetccl.cli.bench.ignored_flags import BenchCommand
 from hetccl.cli.diagnose import diagnose
 from hetccl.cli.doctor.command import doctor
 from hetccl.cli.place import place
@@ -25,7 +26,7 @@ app = typer.Typer(
 )
 app.command(short_help="Start a job on some hosts.", context_settings=CONTEXT_SETTINGS)(run)
 app.command(short_help="Check devices, NICs and rails before a job.")(doctor)
-app.command(short_help="Time and check collectives.")(bench)
+app.command(short_help="Time and check collectives.", cls=BenchCommand)(bench)
 app.command(short_help="Draw a described cluster, or this host.")(topo)
 app.command(short_help="Simulate a collective on a described cluster.")(plan)
 app.command(short_help="Choose hosts for a job, and replace failed ones.")(place)

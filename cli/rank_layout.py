@@ -39,6 +39,22 @@ def count_devices() -> dict[str, int]:
     return {name: vendor.device_count() for name, vendor in VENDORS.items()}
 
 
+def with_total(
+    requests: list[VendorRequest] | None, devices: dict[str, int], total: int
+) -> list[VendorRequest]:
+    """Shares `total` ranks among the vendors that have no count of their own."""
+    present = [VendorRequest(vendor, None) for vendor, count in devices.items() if count]
+    requests = requests or present or [VendorRequest("cpu", None)]
+    open_ended = [request.vendor for request in requests if request.ranks is None]
+    left = total - sum(request.ranks or 0 for request in requests)
+    if left < len(open_ended) or (left and not open_ended):
+        raise UsageError(f"-g and -t ask for {total} ranks, and --vendors for others; drop one")
+    shares = {
+        vendor: len(range(index, left, len(open_ended))) for index, vendor in enumerate(open_ended)
+    }
+    return [VendorRequest(vendor, ranks or shares[vendor]) for vendor, ranks in requests]
+
+
 def local_ranks(
     requests: list[VendorRequest] | None, devices: dict[str, int], emulate: bool | None
 ) -> list[Environment]:

@@ -20,7 +20,9 @@ class Port:
     mtu: int
     needs_gid: bool
     has_windows: bool
+    gid_index: int
     def __init__(self, device: str, number: int, /) -> None: ...
+    def forget_memory(self, address: int, /) -> None: ...
     def register_memory(
         self,
         address: int,
@@ -43,9 +45,9 @@ class Path:
         lid: int,
         pkey_index: int,
         gid: Sequence[int],
-        gid_index: int,
         by_gid: bool,
         adaptive: bool,
+        ece: bool,
         service_level: int,
         traffic_class: int,
         timeout: int,

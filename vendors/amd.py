@@ -26,15 +26,11 @@ HIP = LibrarySource(
     install_folder=_ROCM,
 )
 TORCH = TorchBuild("torch", "cuda", "hip", ("/dev/kfd", "/dev/dxg"))
-_PEER_MEMORY = sharing.peer_memory_module(
-    "amdkfd's peer memory",
-    *(f"{root}/memory_peers/amdkfd/version" for root in ("/sys/kernel/mm", "/sys/kernel", "/sys")),
-)
 
 
 def _load_runtime(emulate: bool) -> tuple[cuda.Hip, sharing.HipSharing]:
     api = loader.load("amd", emulate, HIP, cuda.HIP_PROTOTYPES | sharing.HIP_PROTOTYPES)
-    find_pages = Emulator("amd").find_pages if emulate else _PEER_MEMORY
+    find_pages = Emulator("amd").find_pages if emulate else sharing.same_address
     return cuda.Hip(api), sharing.HipSharing(api, find_pages)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -133,6 +134,15 @@ class NpuElementwise(DeviceElementwise):
     """Runs on Ascend devices, through torch_npu."""
 
     def __init__(self, torch_npu: Any, current_device: Callable[[], int]) -> None:
+        if not hasattr(torch_npu.npu, "ExternalStream"):
+            raise VendorError(
+                f"torch_npu {torch_npu.__version__} has no ExternalStream; install 2.11.0.post3, "
+                "2.12.0.post3, 2.13 or later"
+            )
+        if os.environ.get("PER_STREAM_QUEUE") == "1":
+            raise VendorError(
+                "torch_npu takes no stream of hetccl's with PER_STREAM_QUEUE; unset it"
+            )
         super().__init__("npu", current_device)
         self._native = torch_npu._C
 

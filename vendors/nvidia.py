@@ -1,6 +1,6 @@
 """NVIDIA: NCCL on CUDA."""
 
-from ctypes import byref
+from ctypes import addressof, byref, string_at
 
 from hetccl.vendors import loader
 from hetccl.vendors.base import DeviceId, PciClass
@@ -27,7 +27,7 @@ CUDART = LibrarySource(
 )
 DRIVER = LibrarySource("CUDA driver", "HETCCL_CUDA_DRIVER_LIBRARY", ("libcuda.so.1",))
 TORCH = TorchBuild("torch", "cuda", "cuda", ("/dev/nvidiactl", "/dev/dxg"))
-_PEER_MEMORY = sharing.peer_memory_module("nvidia_peermem", "/sys/module/nvidia_peermem/version")
+_UUID_BYTES = 16
 
 
 def _load_runtime(emulate: bool) -> tuple[cuda.Cuda, sharing.CudaSharing]:
@@ -35,7 +35,7 @@ def _load_runtime(emulate: bool) -> tuple[cuda.Cuda, sharing.CudaSharing]:
     driver = loader.load(
         "nvidia", emulate, DRIVER, cuda.DRIVER_PROTOTYPES | sharing.DRIVER_PROTOTYPES
     )
-    find_pages = Emulator("nvidia").find_pages if emulate else _PEER_MEMORY
+    find_pages = Emulator("nvidia").find_pages if emulate else sharing.same_address
     return cuda.Cuda(api, driver), sharing.CudaSharing(api, driver, find_pages)
 
 
@@ -56,7 +56,8 @@ def _nvlink_clique(device: DeviceId) -> str:
     except pynvml.NVMLError:
         return ""
     joined = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not info.status
-    uuid = bytes(info.clusterUuid)
+    # Before 13, the binding takes these bytes for text.
+    uuid = string_at(addressof(info) + type(info).clusterUuid.offset, _UUID_BYTES)
     return f"nvlink-{uuid.hex()}-{info.cliqueId}" if joined and any(uuid) else ""
 
 

@@ -75,7 +75,7 @@ class Recording:
             for a in arguments
         ]
         size = next((entry for number, entry, _ in terms if entry and not number), 0)
-        self.calls.add(_address_of(function), terms, size)
+        self.calls.add(address_of(function), terms, size)
         guards = self.guards
 
         def stop(code: int, _: Sequence[int]) -> None:
@@ -91,7 +91,7 @@ class Recording:
 
         Its `handle_code` then gets only an error, or a call that is still in progress after that.
         """
-        self.calls.poll_last(in_progress, _address_of(query), handle)
+        self.calls.poll_last(in_progress, address_of(query), handle)
 
     def add_python(self, function: Callable[..., object], arguments: Sequence[Any]) -> None:
         variables = [(at, a) for at, a in enumerate(arguments) if isinstance(a, _Variable)]
@@ -119,7 +119,7 @@ class Recording:
         self._stops[index](code, values)
 
 
-def _address_of(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

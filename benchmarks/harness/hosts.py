@@ -38,10 +38,10 @@ class Host:
 
     @contextlib.contextmanager
     def filtering(self, nic: str, rule: str) -> Iterator[None]:
-        """Applies an nftables rule, such as `drop`, to what arrives on a NIC."""
-        table = f"inet fault_{nic}"
+        """Applies an nftables rule, such as `drop`, to what arrives on a NIC, or on `eth*`."""
+        table = f"inet fault_{nic.rstrip('*')}"
         chain = f"add chain {table} in {{ type filter hook input priority 0 ; }}"
-        self.run(f"nft add table {table} ; {chain} ; add rule {table} in iifname {nic} {rule}")
+        self.run(f'nft add table {table} ; {chain} ; add rule {table} in iifname "{nic}" {rule}')
         try:
             yield
         finally:

@@ -23,6 +23,7 @@ _NUMBERS = {
     "NCCL_IB_ADAPTIVE_ROUTING": ("adaptive", 1),
     "NCCL_IB_PCI_RELAXED_ORDERING": ("relaxed", 2),
     "NCCL_IB_QPS_PER_CONNECTION": ("queue_pairs", 128),
+    "NCCL_ECE_ENABLE": ("ece", 1),
     "NCCL_IB_DISABLE": ("disabled", 1),
     "HETCCL_IB_WINDOWS": ("windows", 1),
 }
@@ -71,6 +72,8 @@ class RdmaConfig:
     relaxed: int = 1
     queue_pairs: int = 0
     """The queue pairs for data on each rail, each way. 0 means one for each port of a bond."""
+    ece: int = 1
+    """Whether to turn on the enhanced connection options that both NICs offer."""
     disabled: int = 0
     windows: int = 1
     direct_within: Distance = Distance.PXB

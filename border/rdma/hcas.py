@@ -1,5 +1,6 @@
 """Finds the ports of this host's RDMA NICs in sysfs, which needs no library."""
 
+from collections import Counter
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from hetccl.border.tcp import nics
 
 INFINIBAND = "InfiniBand"
 ROCE = "RoCE"
+LAYERS = (INFINIBAND, ROCE)
+"""The link layers that hetccl can use. EFA's, for one, is neither."""
 
 
 class Gid(NamedTuple):
@@ -56,13 +59,13 @@ class Hca(NamedTuple):
         preferred address family if any is.
         """
         if self.layer == INFINIBAND:  # As in NCCL, so that a site can set the index everywhere.
-            return self._gid(0)
+            routable = self._gid(1)
+            return routable if routable and floating_lid(routable.value.packed) else self._gid(0)
         if config.gid_index is not None:
             return self._gid(config.gid_index)
-        slots = sorted(int(file.name) for file in (self.folder / "gids").iterdir())
         gids = []
-        for slot in slots:
-            if read(self.folder / f"gid_attrs/types/{slot}") == "RoCE v2":
+        for slot in self._slots():
+            if self.gid_type(slot) == "RoCE v2":
                 gid = self._gid(slot)
                 if gid and (config.addresses is None or gid.address in config.addresses):
                     gids.append(gid)
@@ -72,6 +75,19 @@ class Hca(NamedTuple):
             return gid.address.is_link_local, is_ipv6 != config.prefers_ipv6
 
         return min(gids, key=drawbacks, default=None)
+
+    def find_slot(self, gid: Gid, gid_type: str) -> int:
+        """Return where a GID is now. After a flap, the kernel may put it in another slot."""
+        for slot in (gid.slot, *self._slots()):
+            if self._gid(slot) == (slot, gid.value) and self.gid_type(slot) == gid_type:
+                return slot
+        return gid.slot
+
+    def gid_type(self, slot: int) -> str:
+        return read(self.folder / f"gid_attrs/types/{slot}")
+
+    def _slots(self) -> list[int]:
+        return sorted(int(file.name) for file in self.folder.glob("gids/[0-9]*"))
 
     def bonded_ports(self, gid: Gid) -> int:
         """Count the physical ports behind this one. That is 1, unless the GID is on a bond."""
@@ -88,6 +104,15 @@ class Hca(NamedTuple):
         return Gid(slot, value) if any(value.packed[8:]) else None
 
 
+def floating_lid(gid: bytes) -> int:
+    """Return the LID by which other InfiniBand subnets reach a GID through a router, or 0."""
+    return int.from_bytes(gid[4:6], "big")
+
+
+def in_one_subnet(gid: bytes, other: bytes) -> bool:
+    return (gid[:4], gid[6:8]) == (other[:4], other[6:8])
+
+
 def read_state(port: Path) -> str:
     _, _, state = read(port / "state").rpartition(" ")  # Such as "4: ACTIVE".
     return state
@@ -95,7 +120,7 @@ def read_state(port: Path) -> str:
 
 def discover() -> list[Hca]:
     found = []
-    for folder in sorted(pci.SYSFS.glob("class/infiniband/*/ports/*")):
+    for folder in sorted(pci.SYSFS.glob("class/infiniband/*/ports/[0-9]*")):
         layer = read(folder / "link_layer")
         gbps, _, _ = read(folder / "rate").partition(" ")
         found.append(
@@ -104,11 +129,17 @@ def discover() -> list[Hca]:
                 number=int(folder.name),
                 layer=ROCE if layer == "Ethernet" else layer,
                 state=read_state(folder),
-                gbps=float(gbps or 0) or nics.UNKNOWN_GBPS,
+                gbps=(float(gbps) if gbps[:1].isdecimal() else 0) or nics.UNKNOWN_GBPS,
                 folder=folder,
             )
         )
-    return found
+    # The virtual functions of one port each report its whole rate.
+    ports = [((hca.on_bus / "physfn").resolve(), hca.number) for hca in found]
+    sharing = Counter(port for port in ports if port[0].exists())
+    return [
+        hca._replace(gbps=hca.gbps / max(1, sharing[port]))
+        for hca, port in zip(found, ports, strict=True)
+    ]
 
 
 def select(hcas: list[Hca], pattern: str) -> list[Hca]:

@@ -11,11 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hetccl.border.rdma.config import RdmaConfig
-from hetccl.border.rdma.hcas import INFINIBAND, ROCE, Hca
+from hetccl.border.rdma.hcas import INFINIBAND, LAYERS, Hca, floating_lid, in_one_subnet
 from hetccl.engine.errors import HetcclError, VendorError
 
 if TYPE_CHECKING:
     from hetccl.engine._verbs import Path
+
+TEST_BYTES = 8192
+"""The size of a probe's write, which fills packets of any MTU."""
+_TEST_SECONDS = 10.0
+SHORT_TIMEOUT = {"timeout": 15, "retries": 5}
+"""The attributes of a probe's queue pair, with which a write fails after 0.8 s."""
 
 
 class Unusable(HetcclError):
@@ -92,7 +98,7 @@ class RdmaPort:
     def __init__(self, hca: Hca, config: RdmaConfig) -> None:
         self.hca = hca
         self.config = config
-        if hca.layer not in (INFINIBAND, ROCE):
+        if hca.layer not in LAYERS:
             raise Unusable(f"{hca.name} is neither InfiniBand nor RoCE", "set HETCCL_TRANSPORT=tcp")
         if hca.state != "ACTIVE":
             fix = "check its cable and switch"
@@ -106,7 +112,7 @@ class RdmaPort:
                 f"{hca.name} has no such GID as RoCE v2 and the settings need",
                 "give its interface an address; check NCCL_IB_GID_INDEX and NCCL_IB_ADDR_RANGE",
             )
-        self.gid = gid
+        self.gid, self._gid_type = gid, hca.gid_type(gid.slot)
         self.queue_pairs = config.queue_pairs or hca.bonded_ports(gid)
         try:
             self.native = verbs().Port(hca.device, hca.number)
@@ -116,6 +122,12 @@ class RdmaPort:
         self.direct_by = ""
         """How the port reaches device memory (dma-buf or peer memory), or empty if it does not."""
         self.is_spare = False
+        self._test_memory = whole_pages(2 * TEST_BYTES)
+        self.test_address = self._test_memory.ctypes.data
+        """Registered memory for probes: one half is written from, and any peer may write the
+        other."""
+        self.expose_host(self.test_address, TEST_BYTES, writable=False)
+        self.expose_host(self.test_address + TEST_BYTES, TEST_BYTES, writable=True)
 
     @property
     def info(self) -> PortInfo:
@@ -136,15 +148,19 @@ class RdmaPort:
         config = self.config
         gid = bytes.fromhex(peer.gid)
         on_infiniband = peer.layer == INFINIBAND
-        in_subnet = on_infiniband and gid[:8] == self.gid.value.packed[:8]
+        in_subnet = on_infiniband and in_one_subnet(gid, self.gid.value.packed)
+        across_router = on_infiniband and not in_subnet
+        # Queue pairs that the engine makes later use this too. A probe comes before a rail returns.
+        self.gid = self.gid._replace(slot=self.hca.find_slot(self.gid, self._gid_type))
+        self.native.gid_index = self.gid.slot
         path: Path = verbs().Path(
             mtu=min(self.native.mtu, peer.mtu),
-            lid=peer.lid,
+            lid=(floating_lid(gid) if across_router else 0) or peer.lid,
             pkey_index=config.pkey_index,
             gid=list(gid),
-            gid_index=self.gid.slot,
             by_gid=self.native.needs_gid or not in_subnet,
             adaptive=on_infiniband if config.adaptive is None else bool(config.adaptive),
+            ece=bool(config.ece),
             service_level=config.service_level,
             traffic_class=config.traffic_class,
             timeout=overrides.get("timeout", config.timeout),
@@ -178,6 +194,42 @@ class RdmaPort:
                     "vendor's peer memory module",
                 ) from peer_memory_error
             self.direct_by = "peer memory"
+
+    def verify_device(self, address: int) -> None:
+        """Write to device memory that nothing uses yet, and back. If that fails, give it up.
+
+        A registration succeeds even where PCI ACS or an IOMMU then blocks the transfers.
+        """
+        sent, returned = self._test_memory.reshape(2, -1)
+        sent[:] = np.frombuffer(os.urandom(TEST_BYTES), np.uint8)
+        try:
+            for dst, src in ((address, sent.ctypes.data), (returned.ctypes.data, address)):
+                self.loopback_write(dst, src, TEST_BYTES, **SHORT_TIMEOUT)(1, _TEST_SECONDS)
+            problem = "" if (sent == returned).all() else "the data came back wrong"
+        except OSError as error:
+            problem = _error_text(error)
+        if problem:
+            self.native.forget_memory(address)
+            self.direct_by = ""
+            raise Unusable(
+                f"{self.hca.name} registered device memory, but cannot write to it ({problem})",
+                "turn off PCI ACS, and set the IOMMU to passthrough",
+            )
+
+    def loopback_write(
+        self, dst: int, src: int, nbytes: int, **overrides: int
+    ) -> Callable[[int, float], None]:
+        """Return a function that writes through this port, so many times within some seconds."""
+        writer, target = verbs().Probe(self.native), verbs().Probe(self.native)
+        path = self.path_to(self.info, **overrides)
+        writer.connect(path, target.name)
+        target.connect(path, writer.name)
+        key = target.admit(dst, nbytes)
+
+        def write(times: int, seconds: float, _alive: object = target) -> None:
+            writer.write(src, nbytes, dst, key, times, seconds)
+
+        return write
 
     def _expose(
         self,
@@ -217,6 +269,11 @@ class RdmaPort:
             return Unusable(
                 f"libibverbs has no provider for {name}, or no access to it ({_error_text(error)})",
                 "install ibverbs-providers, load ib_uverbs, and give a container /dev/infiniband",
+            )
+        if error.errno == errno.EFAULT:
+            return Unusable(
+                f"{name} cannot register memory that the device's driver has pinned",
+                "on Ascend, use a kernel after 5.10, and a CANN that has aclrtHostRegisterV2",
             )
         return Unusable(f"{name} failed ({_error_text(error)})", "see the kernel's log")
 

@@ -1,17 +1,27 @@
-"""Pairs this process's RDMA ports with a peer's, by trying an empty write between them."""
+"""Pairs this process's RDMA ports with a peer's, by trying a write of full packets between them."""
 
 import asyncio
 import socket
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
 from hetccl.border import handshake, messages
-from hetccl.border.rdma.ports import PortInfo, PortPairs, RdmaPort, Unusable, verbs
+from hetccl.border.rdma.ports import (
+    SHORT_TIMEOUT,
+    TEST_BYTES,
+    PortInfo,
+    PortPairs,
+    RdmaPort,
+    Unusable,
+    verbs,
+)
 from hetccl.border.rdma.selection import Rdma
 from hetccl.border.tcp.rails import Rail, error_text, try_rails
 
-_SHORT_TIMEOUT = {"timeout": 15, "retries": 5}  # A write fails after 0.8 s.
+_RETRY_SECONDS = 3.0  # While no rail has been found, the probes start again for this long.
+_PAUSE_SECONDS = 0.25
 _WRITE_SECONDS = 10.0
 
 Connect = Callable[[], Awaitable[socket.socket]]
@@ -50,30 +60,37 @@ async def pair_ports(rdma: Rdma, theirs: Sequence[PortInfo], connect: Connect) -
         return probe(rdma.ports[rail.local_nic], port_infos[rail.remote_nic], connect)
 
     errors: dict[str, BaseException] = {}
-    rails = await try_rails(aligned, [], attempt, errors, grace=None)
-    rails = await try_rails(crossed, rails, attempt, errors, grace=None)
+    # Finding an address can time out, and a job's start can lose packets. TCP would be for good.
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        rails = await try_rails(aligned, [], attempt, errors, grace=None)
+        rails = await try_rails(crossed, rails, attempt, errors, grace=None)
+        if rails or time.monotonic() > deadline:
+            break
+        await asyncio.sleep(_PAUSE_SECONDS)
     if not rails:
         tried = ", ".join(f"{nic} ({error_text(why)})" for nic, why in errors.items())
         raise Unusable(
             f"no RDMA port reaches {tried}",
-            "run `hetccl doctor` on both hosts, and check HETCCL_IB_HCA and NCCL_IB_GID_INDEX",
+            "run `hetccl doctor` on both hosts, and check HETCCL_IB_HCA, NCCL_IB_GID_INDEX and "
+            "the switches' MTU",
         )
     return [(rail.local_nic, port_infos[rail.remote_nic]) for rail in rails]
 
 
 async def probe(port: RdmaPort, theirs: PortInfo, connect: Connect) -> None:
-    """Try an empty write from one port to another. Raises `OSError` unless it gets through."""
+    """Try a write from one port to another. Raises `OSError` unless it gets through."""
     queue_pair = verbs().Probe(port.native)
     with await connect() as sock:
         await messages.send(sock, [theirs.nic, port.info, queue_pair.name])
-        name = await messages.receive(sock)
-        if isinstance(name, str):  # The peer sent an error in place of its queue pair's name.
-            raise ConnectionError(f"at its end, {name}")
-        await _run_blocking(queue_pair.connect, port.path_to(theirs, **_SHORT_TIMEOUT), name)
-        address = nbytes = remote_address = key = 0
-        times = 1
+        reply = await messages.receive(sock)
+        if isinstance(reply, str):
+            raise ConnectionError(f"at its end, {reply}")
+        name, address, key = reply
+        await _run_blocking(queue_pair.connect, port.path_to(theirs, **SHORT_TIMEOUT), name)
+        source, times = port.test_address, 1
         await _run_blocking(
-            queue_pair.write, address, nbytes, remote_address, key, times, _WRITE_SECONDS
+            queue_pair.write, source, TEST_BYTES, address, key, times, _WRITE_SECONDS
         )
 
 
@@ -84,11 +101,12 @@ async def answer(rdma: Rdma, sock: socket.socket) -> None:
     port = rdma.ports[nic]
     try:
         queue_pair = verbs().Probe(port.native)
-        await _run_blocking(queue_pair.connect, port.path_to(port_info, **_SHORT_TIMEOUT), name)
+        await _run_blocking(queue_pair.connect, port.path_to(port_info, **SHORT_TIMEOUT), name)
+        key = queue_pair.admit(port.test_address + TEST_BYTES, TEST_BYTES)
     except OSError as error:
         await messages.send(sock, str(error))
         return
-    await messages.send(sock, queue_pair.name)
+    await messages.send(sock, [queue_pair.name, port.test_address + TEST_BYTES, key])
     await handshake.wait_readable(sock)
 
 

@@ -1,5 +1,6 @@
 """Chooses the RDMA ports that this process uses, and registers its buffers with them."""
 
+import errno
 import logging
 from collections.abc import Iterable, Mapping
 
@@ -99,6 +100,10 @@ class Rdma:
             try:
                 port.expose_host(address, nbytes, writable)
             except Unusable as problem:
+                if getattr(problem.__cause__, "errno", None) == errno.EFAULT:
+                    # A driver's own mapping, such as Ascend's. The bounce buffers serve for it.
+                    _log.warning("transfers over %s cost a copy: %s", name, problem)
+                    continue
                 del self.ports[name]
                 if not port.is_spare:
                     self.problems[name] = problem
@@ -149,6 +154,7 @@ class Rdma:
         for port in self.near_ports():
             try:
                 port.expose_device(memory)
+                port.verify_device(memory.address)
             except Unusable as problem:
                 self.staged[port.hca.name] = problem
         if any(self.ports[name].direct_by for name in self._non_spare_ports()):

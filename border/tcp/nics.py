@@ -35,7 +35,10 @@ def discover() -> list[Interface]:
 
     Some may have no carrier, which probing finds out later.
     """
-    states = psutil.net_if_stats()
+    try:
+        states = {name: (each.flags, each.speed) for name, each in psutil.net_if_stats().items()}
+    except OSError:  # A sandbox may not answer for a NIC. Probing finds those that work.
+        states = dict.fromkeys(psutil.net_if_addrs(), ("up", 0))
     nics = []
     for name, entries in sorted(psutil.net_if_addrs().items()):
         addresses: dict[int, Address] = {}
@@ -46,10 +49,11 @@ def discover() -> list[Interface]:
                 address = ipaddress.ip_interface((ip, prefix))
                 if address.version == 4 or not address.ip.is_link_local:
                     addresses.setdefault(address.version, address)
-        if addresses and name in states and "up" in states[name].flags.split(","):
+        flags, mbps = states.get(name, ("", 0))
+        if addresses and "up" in flags.split(","):
             ordered = tuple(addresses[version] for version in sorted(addresses))
             default = GBPS_A_RANK if ordered[0].ip.is_loopback else UNKNOWN_GBPS
-            nics.append(Interface(name, ordered, states[name].speed / 1000 or default))
+            nics.append(Interface(name, ordered, mbps / 1000 or default))
     return nics
 
 

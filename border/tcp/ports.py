@@ -28,8 +28,8 @@ def listen(ip: str, device: str, allowed: range | None) -> socket.socket:
 def _listen_on(ip: str, device: str, port: int) -> socket.socket:
     sock = new_socket(ip, device)
     try:
-        if port:  # The connections of the last job may linger on it.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Connections linger on a port, and whoever listens there next needs this set on both.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind((ip, port))
         sock.listen(socket.SOMAXCONN)
     except OSError:

@@ -19,6 +19,10 @@ _VENDORS_HELP = "Such as nvidia,amd or nvidia:3,amd:1,ascend:2,cpu:2. By default
 _EMULATE_HELP = "Always or never emulate. By default, only a vendor that is absent is emulated."
 _COSTS_HELP = "Instead, measure each level's latency and rate into this file, for HETCCL_COSTS."
 _TRACE_HELP = "Write a Perfetto timeline of each collective's last case."
+_DEVICES_HELP = "Ranks that this command starts, each a process with one device."
+_CYCLES_HELP = "Times to repeat the table, or 0 for ever."
+_BLOCKING_HELP = "Wait for the device after each call; with 1 or 3, for the other ranks too."
+_AVERAGE_HELP = "Whose time to report: 0 rank 0's, 1 the mean, 2 the least, 3 the most."
 _COLLECTIVE_HELP = f"Some of {', '.join(sweep.COLLECTIVES)}, or all."
 
 
@@ -43,9 +47,16 @@ def bench(
     op: Annotated[str, Option("-o", "--op", help="sum, prod, max, min, avg, or all.")] = "sum",
     root: Annotated[str, Option("-r", "--root", help="A rank, or all.")] = "0",
     checks: Annotated[int, Option("-c", "--check", min=0, help="Checked calls.")] = 1,
-    devices: Annotated[int, Option("-g", "--ngpus", help="Devices a process, which is 1.")] = 1,
-    threads: Annotated[int, Option("-t", "--nthreads", help="Threads a process, which is 1.")] = 1,
-    timeout: Annotated[int, Option("-T", "--timeout", min=1, help="Seconds a call.")] = 300,
+    devices: Annotated[int, Option("-g", "--ngpus", min=1, max=64, help=_DEVICES_HELP)] = 1,
+    threads: Annotated[int, Option("-t", "--nthreads", min=1, max=64, help="Multiplies -g.")] = 1,
+    timeout: Annotated[int, Option("-T", "--timeout", min=0, help="Seconds a call.")] = 300,
+    aggregated: Annotated[int, Option("-m", "--agg_iters", min=1, help="Multiplies -n.")] = 1,
+    cycles: Annotated[int, Option("-N", "--run_cycles", min=0, help=_CYCLES_HELP)] = 1,
+    blocking: Annotated[int, Option("-z", "--blocking", min=0, max=3, help=_BLOCKING_HELP)] = 0,
+    average: Annotated[int, Option("-a", "--average", min=0, max=3, help=_AVERAGE_HELP)] = 1,
+    output_file: Annotated[
+        Path | None, Option("-J", "--output_file", help="Also write the JSON document here.")
+    ] = None,
     compare: Annotated[str | None, Option(help="A peer to time too: gloo or native.")] = None,
     emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=_EMULATE_HELP)] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
@@ -54,12 +65,9 @@ def bench(
 ) -> None:
     """Time and check collectives, with the flags and output of nccl-tests.
 
-    Starts the ranks on this machine. Under torchrun or srun, it joins the job as one rank.
+    Starts the ranks on this machine. Under a launcher, such as `hetccl run`, torchrun, srun or
+    mpirun, it joins the job instead. The other flags of nccl-tests are taken, and ignored.
     """
-    if (devices, threads) != (1, 1):
-        raise UsageError(
-            "a process has one device; drop -g and -t, and set the ranks with --vendors"
-        )
     if trace and save_costs:
         raise UsageError("--save-costs runs no collective of the table; drop it or --trace")
     if compare not in (None, "gloo", "native"):
@@ -71,29 +79,38 @@ def bench(
         ops=sweep.parse_ops(op),
         root=sweep.parse_root(root),
         sizes=sweep.parse_sizes(first, last, factor, step),
-        iterations=iterations,
+        iterations=iterations * aggregated,
         warmups=warmups,
         checks=checks,
         baseline=compare,
-        timeout=timeout,
+        timeout=timeout or settings.DEFAULT_TIMEOUT,
         trace=trace,
+        cycles=cycles,
+        blocking=blocking,
+        average=average,
+        output_file=output_file,
     )
     rank_and_size = launchers.place_among_others()
     rank, size = rank_and_size or (0, 1)
     if rank == 0:  # It writes the file only at the end, which is too late to find a bad path.
-        if save_costs:
-            _require_writable("--save-costs", Path(save_costs))
-        elif trace:
-            _require_writable("--trace", trace)
+        for flag, file in (("--save-costs", save_costs), ("--trace", trace), ("-J", output_file)):
+            if file:
+                _require_writable(flag, Path(file))
     if emulate is None and settings.flag("HETCCL_EMULATE"):
         emulate = True
+    count = devices * threads
     if rank_and_size:
-        config.require_ranks(size)
-        os.environ.update(rank_layout.rank_in_job(requests, rank, size, emulate))
+        config.require_ranks(size * count)
         rank_main = _rank_main(config, as_json, save_costs)
-        wrong = rank_main(*launchers.connect(timeout))
+
+        def join() -> int:
+            own, everyone = launchers.place() or (0, 1)
+            os.environ.update(rank_layout.rank_in_job(requests, own, everyone, emulate))
+            return rank_main(*launchers.connect(config.timeout))
+
+        wrong = join() if count == 1 else _join_as_several(join, rank, size, count)
     else:
-        wrong = _run_local_ranks(config, requests, emulate, as_json, save_costs)
+        wrong = _run_local_ranks(config, requests, count, emulate, as_json, save_costs)
     if wrong:
         raise HetcclError(f"{wrong} elements were wrong")
 
@@ -105,9 +122,24 @@ def _require_writable(flag: str, file: Path) -> None:
         raise UsageError(f"cannot write in {file.parent}; give {flag} a file in another folder")
 
 
+def _join_as_several(join: Callable[[], int], rank: int, size: int, count: int) -> int:
+    """Stands for `count` ranks of the job, as a process of nccl-tests does with -g."""
+    host, port = launchers.store_address()
+    first_device = (settings.local_rank() or 0) * count
+
+    def join_as(index: int) -> int:
+        os.environ.update(RANK=str(rank * count + index), WORLD_SIZE=str(size * count))
+        os.environ.update(LOCAL_RANK=str(first_device + index))
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+        return join()
+
+    return processes.in_children([partial(join_as, index) for index in range(count)])[0]
+
+
 def _run_local_ranks(
     config: sweep.Sweep,
     requests: list[rank_layout.VendorRequest] | None,
+    count: int,
     emulate: bool | None,
     as_json: bool,
     save_costs: str | None,
@@ -119,6 +151,8 @@ def _run_local_ranks(
             requests = [rank_layout.VendorRequest(vendor, None)]
     # Asking a driver can start its runtime, which does not survive the fork into ranks.
     (devices,) = processes.in_children([rank_layout.count_devices])
+    if count > 1:
+        requests = rank_layout.with_total(requests, devices, count)
     ranks = rank_layout.local_ranks(requests, devices, emulate)
     config.require_ranks(len(ranks))
     on_host = sum(r["HETCCL_VENDOR"] == "cpu" or r["HETCCL_EMULATE"] == "1" for r in ranks)

@@ -1,9 +1,11 @@
 """One rank of `hetccl bench`: times each case, and checks its result."""
 
+import itertools
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +28,8 @@ from hetccl.vendors import builds
 _POISON = 0x7B
 """The byte that fills an output before a checked call. Only an 8-bit sum can equal it."""
 
+_AVERAGES: list[Callable[[Any], Any]] = [itemgetter(0), np.mean, np.min, np.max]
+
 Baseline = GlooBaseline | NativeBaseline
 
 
@@ -44,8 +48,9 @@ def run_rank(sweep: Sweep, as_json: bool, store: Any, rank: int, size: int) -> i
         bench = _Bench(comm, sweep, baseline)
         baseline_title = baseline.title if baseline else None
         report = Report(sweep, bench.rank_infos(), baseline_title, as_json, silent=rank > 0)
-        for collective in sweep.collectives:
-            report.section(collective, map(bench.measure, sweep.cases(collective, size)))
+        for _ in range(sweep.cycles) if sweep.cycles else itertools.count():
+            for collective in sweep.collectives:
+                report.section(collective, map(bench.measure, sweep.cases(collective, size)))
         report.finish([link for links in gather("links", bench.links()) for link in links])
         if sweep.trace:
             bench.trace(sweep.trace, store)
@@ -181,7 +186,7 @@ class _Bench:
     def _measure_call(
         self, case: Case, arrays: _Arrays, call: BoundCall | None, ranks: Sequence[int]
     ) -> Measurement:
-        """Averages the time over `ranks`, as nccl-tests does. The other ranks pass no `call`."""
+        """Combines the times of `ranks`, as nccl-tests does. The other ranks pass no `call`."""
         mine = np.zeros(2)
         by_rank = np.empty((self._size, 2))
         if call is None:
@@ -189,9 +194,9 @@ class _Bench:
         else:
             mine[:] = self._time_and_check(case, arrays, call, ranks.index(self._rank), len(ranks))
         self._comm.all_gather(by_rank, mine)
-        seconds, wrong = by_rank.sum(axis=0)
-        microseconds = 1e6 * float(seconds) / len(ranks)
-        return Measurement(microseconds, int(wrong) if self._sweep.checks else None)
+        seconds, wrong = by_rank[list(ranks)].T
+        microseconds = 1e6 * float(_AVERAGES[self._sweep.average](seconds))
+        return Measurement(microseconds, int(wrong.sum()) if self._sweep.checks else None)
 
     def _time_and_check(
         self, case: Case, arrays: _Arrays, call: BoundCall, rank: int, size: int
@@ -206,8 +211,11 @@ class _Bench:
         start = time.perf_counter()
         for _ in range(sweep.iterations):
             call()
-        if self._device.type != "cpu":
-            getattr(torch, self._device.type).synchronize()
+            if sweep.blocking:
+                self._synchronize()
+            if sweep.blocking in (1, 3) and size == self._size:
+                self._comm.barrier()
+        self._synchronize()
         seconds = (time.perf_counter() - start) / sweep.iterations
         if not count:
             return seconds, 0
@@ -218,6 +226,10 @@ class _Bench:
             call()
             wrong += reference.count_wrong(out, case, rank, size, count)
         return seconds, wrong
+
+    def _synchronize(self) -> None:
+        if self._device.type != "cpu":
+            getattr(torch, self._device.type).synchronize()
 
     def _bind(self, case: Case, arrays: _Arrays, comm: Communicator) -> BoundCall:
         x, out, _ = arrays

@@ -97,7 +97,7 @@ class Report:
             f"# Avg bus bandwidth    : {average:g}",
             "#",
         )
-        if self._as_json and not self._silent:
+        if (self._as_json or self._sweep.output_file) and not self._silent:
             document = {
                 "format": JSON_FORMAT,
                 "hetccl": version("hetccl"),
@@ -109,7 +109,11 @@ class Report:
                 "wrong": self.wrong,
                 "avg_busbw": average,
             }
-            print(json.dumps(document, indent=2), flush=True)
+            text = json.dumps(document, indent=2)
+            if self._sweep.output_file:
+                self._sweep.output_file.write_text(f"{text}\n")
+            if self._as_json:
+                print(text, flush=True)
 
     def _print_header(self, baseline_title: str | None) -> None:
         sweep = self._sweep

@@ -37,6 +37,7 @@ _COLLECTIVE_ALIASES = {
 }
 _MAX_BYTES = 1 << 40
 _MAX_SIZES = 10_000
+_DEFAULT_STEP = 1 << 20  # With -f 1, as in nccl-tests.
 _BYTES_BY_PREFIX = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -99,6 +100,12 @@ class Sweep:
     """The library that `--compare` names."""
     timeout: float
     trace: Path | None = None
+    cycles: int = 1
+    """How often the table is measured. With 0, it is for ever."""
+    blocking: int = 0
+    average: int = 1
+    """These two are the numbers that nccl-tests takes for -z and -a."""
+    output_file: Path | None = None
 
     def require_ranks(self, ranks: int) -> None:
         if self.root is not None and self.root >= ranks:
@@ -136,7 +143,7 @@ def parse_ops(text: str) -> list[str]:
 
 
 def parse_root(text: str) -> int | None:
-    if text == "all":
+    if text in ("all", "-1"):
         return None
     if not text.isdecimal():
         raise UsageError(f"-r is {text!r}; give a rank, or all")
@@ -158,9 +165,7 @@ def parse_sizes(
             raise UsageError("-i is 0; give a step of at least one byte")
         sizes = list(islice(range(start, stop + 1, increment), _MAX_SIZES + 1))
     elif factor == 1:
-        if start < stop:
-            raise UsageError("-f 1 never reaches -e; give a factor of 2 or more, or a step with -i")
-        sizes = [start]
+        sizes = list(islice(range(start, stop + 1, _DEFAULT_STEP), _MAX_SIZES + 1))
     else:
         sizes = []
         size = start

@@ -25,6 +25,7 @@ from hetccl.cli.doctor.findings import (
     finding_from_problem,
     rank_report,
 )
+from hetccl.cli.doctor.limits import check_limits
 from hetccl.cli.doctor.rail_check import RailTester
 from hetccl.core.process import ProcessContext
 from hetccl.engine.errors import HetcclError
@@ -53,6 +54,7 @@ def examine(rank: int, gather: Gather) -> RankReport:
     findings = [_check_software(), *_check_unused_drivers(settings)]
     process = _start_process(settings, findings)
     findings += _check_device(process)
+    findings += check_limits(has_rdma=bool(process.connections.rdma.found))
     findings += _check_interfaces(process)
     findings += _check_rdma_ports(process, settings.transport)
     tester = RailTester(process.connections, requires_rdma=settings.transport == "rdma")
@@ -61,12 +63,36 @@ def examine(rank: int, gather: Gather) -> RankReport:
     before = {hca: counters.counts(hca) for hca in process.connections.rdma.found}
     turn = _turn_of(rank, peer_addresses)
     buffers = process.device.buffers if process.device else None
+    tested: list[Finding] = []
     for number in range(turn.total):  # The ranks of a host take turns, since they may share NICs.
         if number == turn.number:
-            findings += tester.run(turn.partner, buffers)
+            tested = tester.run(turn.partner, buffers)
         gather(f"turn {number}", None)
+    findings += _allow_for_firewall(tested, tester, turn.partner, rank, peer_addresses, gather)
     findings += [_check_counters(hca, counts) for hca, counts in before.items() if counts]
     return rank_report(rank, settings.host, settings.vendor, settings.emulate, findings)
+
+
+def _allow_for_firewall(
+    tested: list[Finding],
+    tester: RailTester,
+    partner: PeerAddress,
+    rank: int,
+    peer_addresses: Sequence[PeerAddress],
+    gather: Gather,
+) -> list[Finding]:
+    """A partner that this rank cannot dial tries the other way, since that is enough for a job."""
+    wanted = gather("not dialled", partner.process_id if tester.cannot_dial else None)
+    own = peer_addresses[rank].process_id
+    callers = [other for other, process_id in enumerate(wanted) if process_id == own]
+    reached = gather("dialled", [each for each in callers if tester.reaches(peer_addresses[each])])
+    if not any(rank in ranks for ranks in reached):
+        return tested
+    subject = f"TCP to {partner.host}"
+    text = f"only {partner.host} can open connections, which is enough for a job"
+    fix = "for `hetccl diagnose`, open the ports of HETCCL_PORTS on that host too"
+    one_way = Finding(Severity.WARN, subject, text, fix)
+    return [one_way if finding.subject == subject else finding for finding in tested]
 
 
 def _start_process(settings: Settings, findings: list[Finding]) -> ProcessContext:

@@ -13,7 +13,7 @@ import msgspec
 
 from hetccl.border import messages
 from hetccl.border.address import PeerAddress
-from hetccl.border.connection_manager import ConnectionManager, explain_failure
+from hetccl.border.connection_manager import ConnectionManager, explain_failure, has_answered
 from hetccl.border.handshake import Role
 from hetccl.border.rdma.ports import PortInfo, RdmaPort, Unusable, verbs
 from hetccl.border.tcp.rails import Rail, error_text
@@ -25,6 +25,8 @@ _TEST_SECONDS = 0.2
 _TIMEOUT_SECONDS = 20.0
 _SLOW_FRACTION = 0.5
 """A rail that reaches less than this fraction of its port's rate gets a warning."""
+_SOCKET_GBPS, _SLOW_SOCKET_FRACTION = 10.0, 0.2
+"""One socket need not fill a fast NIC, so a TCP rail is held to a part of this rate at most."""
 _FIX_FOR_WRONG_DATA = "replace the cable or NIC if it recurs, and keep jobs off this host"
 
 
@@ -36,6 +38,8 @@ class RailTester:
         self._rdma = connections.rdma
         self._requires_rdma = requires_rdma
         self._pyverbs = import_pyverbs() if self._rdma.ports else None
+        self.cannot_dial = False
+        """Whether the peer of the last `run` has taken no connection."""
         connections.listener.services[Role.RAIL_TEST] = self._serve
 
     def run(self, peer: PeerAddress, buffers: Buffers | None) -> list[Finding]:
@@ -46,14 +50,24 @@ class RailTester:
             findings += (_test_device_memory(port, buffers) for port in direct)
         return findings
 
+    def reaches(self, peer: PeerAddress) -> bool:
+        search = asyncio.wait_for(self._connections.rails_to(peer), _TIMEOUT_SECONDS)
+        return self._connections.listener.run(search).exception() is None
+
     async def _test_rails(self, peer: PeerAddress) -> list[Finding]:
         own_address = self._connections.address
         try:
             rails = await asyncio.wait_for(self._connections.rails_to(peer), _TIMEOUT_SECONDS)
         except OSError as error:
+            self.cannot_dial = not has_answered(error)
             cause, _, fix = explain_failure(error).rpartition("; ")
             return [Finding(Severity.FAIL, f"TCP to {peer.host}", cause, fix)]
         findings = []
+        for (nic, ip), hole in (await self._connections.listener.black_holes()).items():
+            cause, _, fix = str(hole).rpartition("; ")
+            findings.append(
+                Finding(Severity.WARN, f"MTU from {nic} to {ip} on {peer.host}", cause, fix)
+            )
         if peer != own_address:
             fix = "check the firewall, and that the MTU is the same all the way"
             for rail in rails:
@@ -106,6 +120,10 @@ class RailTester:
                 )
         gbps = _gbps(writes, time.perf_counter() - start)
         text = f"{gbps:.3g} Gb/s on one socket, from Python"
+        if rail.local_nic != "lo" and gbps < _SLOW_SOCKET_FRACTION * min(rail.gbps, _SOCKET_GBPS):
+            fix = "look for a slow switch port, shaping or other traffic, or set HETCCL_NIC_GBPS"
+            text += f", far below the NICs' {rail.gbps:g}"
+            return Finding(Severity.WARN, subject, text, fix, gbps)
         return Finding(Severity.OK, subject, text, gbps=gbps)
 
     async def _test_rdma_rail(
@@ -184,12 +202,7 @@ def _test_device_memory(port: RdmaPort, buffers: Buffers) -> Finding:
     fix = "turn off PCI ACS and set the IOMMU to passthrough, or set HETCCL_GDR_LEVEL=LOC"
 
     def copy(dst: int, src: int) -> float:
-        writer = verbs().Probe(port.native)
-        target = verbs().Probe(port.native)
-        writer.connect(port.path_to(port.info), target.name)
-        target.connect(port.path_to(port.info), writer.name)
-        key = target.admit(dst, NBYTES)
-        return _measure_gbps(partial(writer.write, src, NBYTES, dst, key))
+        return _measure_gbps(port.loopback_write(dst, src, NBYTES))
 
     try:
         gbps = min(copy(device, host), copy(host + NBYTES, device))

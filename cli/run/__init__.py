@@ -1,1 +1,1 @@
-"""`hetccl run`: a launcher in this terminal, an agent on each host, and a wrapper round each rank."""
+"""`hetccl run`: a launcher here, an agent on each host, and a wrapper round each rank."""

@@ -27,8 +27,9 @@ class RankChoice(NamedTuple):
 def check_software(host: JobHost, facts: Facts, script: str) -> None:
     version = tuple(map(int, re.findall(r"\d+", facts.torch)[:2]))
     if version < _OLDEST_TORCH:
+        found = f"torch {facts.torch}" if version else "no torch"
         raise MismatchError(
-            f"{facts.python} on {host.name} has {f'torch {facts.torch}' if version else 'no torch'}; "
+            f"{facts.python} on {host.name} has {found}; "
             "install the vendor's build of 2.11 or later there, or name another with --python"
         )
     if not facts.script:
@@ -51,8 +52,8 @@ def ranks_of(host: JobHost, facts: Facts, choice: RankChoice) -> list[Environmen
     if vendor != "cpu" and not is_emulated and not found:
         raise HetcclError(
             f"torch {facts.torch} sees no {vendor} device on {host.name}; install the vendor's "
-            f"driver and its build of torch for {facts.python}, or give the host vendor=cpu, or add "
-            "--emulate"
+            f"driver and its build of torch for {facts.python}, or give the host vendor=cpu, or "
+            "add --emulate"
         )
     slots = host.slots or found or 1
     if slots > (found or _MAX_RANKS):

@@ -161,6 +161,8 @@ def _launch(
     from hetccl.cli.run.launcher import Launcher
     from hetccl.cli.run.output import Output
 
+    is_closing = False
+
     def on_closed() -> None:
         if not is_closing:
             os.kill(os.getpid(), signal.SIGHUP)
@@ -173,7 +175,6 @@ def _launch(
         if number == signal.SIGINT:
             launcher.kill()
 
-    is_closing = False
     output = Output(labelled, on_closed)
     launcher = Launcher(job, output)
     for number in _SIGNALS:

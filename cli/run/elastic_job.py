@@ -1,5 +1,6 @@
 """Runs an elastic job: serves its store, and starts again each rank or host that it loses."""
 
+import contextlib
 import itertools
 import os
 import queue
@@ -61,10 +62,8 @@ class ElasticJob:
         while True:
             self._found()
             while any(replica.unit is not None for replica in self._replicas):
-                try:
+                with contextlib.suppress(queue.Empty):
                     self._handle(self._launcher.events.get(timeout=_POLL_SECONDS))
-                except queue.Empty:
-                    pass
                 self._restart_due()
             if not self._failures:
                 return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # torch puts it before each line of a traceback.
 _TRACEBACK = "Traceback (most recent call last):"
-# What a rank says when it has only noticed that another is gone: hetccl's, torch's and Gloo's words.
+# What a rank says when it has only noticed that another is gone, in hetccl, torch or Gloo.
 _ECHO = re.compile(
     r"PeerLostError|died or was cut off|aborted the group|has closed the group|could not start:"
     r"|DistNetworkError|DistStoreError|Connection (closed|reset) by (remote )?peer"

@@ -96,7 +96,7 @@ class Launcher:
         return opened
 
     def _each(self, connections: Iterable[Connection], step: Any) -> None:
-        """Raises one error for all the hosts that fail, so that one run shows all there is to fix."""
+        """Raises one error for all the hosts that fail, so that one run shows all to fix."""
         errors: list[HetcclError] = []
         for connection in connections:
             try:

@@ -17,7 +17,7 @@ class Output:
     """Any thread may print. One that does waits while the terminal does, and so does its rank."""
 
     def __init__(self, labelled: tuple[int, ...], on_closed: Callable[[], None]) -> None:
-        """Only the `labelled` streams get labels. `on_closed` is called if nobody reads any more."""
+        """Only the `labelled` streams get labels. `on_closed` is called once nobody reads."""
         self._labelled, self._on_closed = labelled, on_closed
         self._lock = threading.Lock()
         self._partial: dict[tuple[str, int], bytes] = defaultdict(bytes)

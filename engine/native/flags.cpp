@@ -1,5 +1,7 @@
 #include "flags.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -44,7 +46,24 @@ void wait_for_flag(void* word) {
 
 void write_flag(void* word) {
   auto [flag, value] = decode(word);
-  flag->store(value, std::memory_order_release);
+  for (uint64_t old = flag->load(); old < value && !flag->compare_exchange_weak(old, value);) {
+  }
+}
+
+uint64_t start_callback_thread(int (*set_device)(int), int device, int (*run_next)(int)) {
+  using namespace std::chrono;
+  std::thread thread([=] {
+    pthread_setname_np(pthread_self(), "hetccl-callback");
+    set_device(device);
+    // It fails until a stream has been given to this thread, and again once the runtime has ended.
+    for (microseconds pause = 50us;; pause = std::min<microseconds>(2 * pause, 100ms)) {
+      while (!run_next(-1)) pause = 50us;
+      std::this_thread::sleep_for(pause);
+    }
+  });
+  const uint64_t id = thread.native_handle();
+  thread.detach();
+  return id;
 }
 
 }  // namespace hetccl

@@ -80,8 +80,8 @@ def _refuse_unknown_launcher(slurm_rank: int | None) -> None:
         value = os.environ.get(name, "").strip()
         if value and value != str(slurm_rank):
             raise UsageError(
-                f"{name} is {value}, so a launcher has started this process, but hetccl cannot tell "
-                f"the job's size; set {_VARIABLES_TO_SET}, or unset {name} to run alone"
+                f"{name} is {value}, so a launcher has started this process, but hetccl cannot "
+                f"tell the job's size; set {_VARIABLES_TO_SET}, or unset {name} to run alone"
             )
 
 
@@ -153,7 +153,9 @@ def _first_slurm_host() -> str:
     """A heterogeneous step's list is sorted by name, but task 0 is in its first component."""
     step = hostlists.expand(os.environ["SLURM_STEP_NODELIST"].strip())
     for component in range(settings.integer("SLURM_HET_SIZE") or 0):
-        nodes = os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{component}", "")
+        # Outside an allocation, srun sets only the older of the two names.
+        names = (f"SLURM_JOB_NODELIST_{word}_GROUP_{component}" for word in ("HET", "PACK"))
+        nodes = next(filter(None, map(os.environ.get, names)), "")
         if in_step := [node for node in hostlists.expand(nodes) if node in step]:
             return in_step[0]
     return step[0]

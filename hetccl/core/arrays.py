@@ -18,6 +18,8 @@ from hetccl.device import Device
 from hetccl.engine.datatypes import DType
 from hetccl.engine.errors import UsageError
 
+_ROW_MAJOR_NPU_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
+
 
 class WriteBack:
     """Copies results to where the caller wants them. It runs once, however often it is called.
@@ -146,7 +148,7 @@ def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) ->
     if count and address in (0, x.storage_offset() * dtype.size):
         raise UsageError(f"this {type(x).__name__} has no memory of its own; pass its local tensor")
     usable = x.is_contiguous() and _aligned(address, dtype) and not (x.is_conj() or x.is_neg())
-    if copy or not usable or (home and on_host):
+    if copy or not usable or (home and on_host) or (home and _is_tiled(x)):
         axes = zip(x.shape, x.stride(), strict=True)
         if writes and any(size > 1 and not step for size, step in axes):
             raise UsageError("the output's elements share memory, as after expand(); clone it")
@@ -159,6 +161,13 @@ def _describe_tensor(x: Any, device: Device | None, writes: bool, copy: bool) ->
     return Array(
         address, count, dtype, dense, stream, write_back, on_host, is_stream_ordered=not on_host
     )
+
+
+def _is_tiled(x: Any) -> bool:
+    """Whether it is in one of Ascend's private formats, such as FRACTAL_NZ. A copy is in none."""
+    if x.device.type != "npu":
+        return False
+    return int(sys.modules["torch_npu"].get_npu_format(x)) not in _ROW_MAJOR_NPU_FORMATS
 
 
 def _describe_dlpack(x: Any, device: Device | None, writes: bool, copy: bool) -> Array:

@@ -1,5 +1,6 @@
 """Finds where this host and its devices are: from sysfs, the vendors' fabrics, Slurm and files."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -82,7 +83,9 @@ def _described(name: str, files: Sequence[str]) -> Fleet:
             host = found
         elif hosts:
             _log.warning("the cluster's files have no host %s; add it, or set HETCCL_HOSTID", name)
-    path = host.path or tuple(_slurm_path())
+    path = host.path
+    with _optional("this host's switches, from Slurm"):
+        path = path or tuple(_slurm_path())
     own = tuple(levels.get(domain.level, Level(domain.level)) for domain in path)
     return Fleet(own, (host._replace(path=path),))
 
@@ -111,23 +114,35 @@ def _within(fleet: Fleet, domain: str) -> Fleet:
 
 
 def _device(vendor: str, index: int, bus_id: str) -> DeviceLocation:
-    adapters = {hca.name: hca.on_bus for hca in hcas.discover()}
-    adapters |= {link.parent.name: link for link in sorted(pci.SYSFS.glob("class/net/*/device"))}
-    on_bus = pci.locate(bus_id)
-    distances = {
-        name: pci.distance(on_bus, adapter)
-        for name, adapter in adapters.items()
-        if bus_id and on_bus.exists() and adapter.exists()
-    }
-    return DeviceLocation(
-        bus_id, VENDORS[vendor].find_domain(DeviceId(index, bus_id, pci.SYSFS)), distances
-    )
+    distances, domain = {}, ""
+    with _optional("how far the NICs are from the device"):
+        adapters = {hca.name: hca.on_bus for hca in hcas.discover()}
+        links = sorted(pci.SYSFS.glob("class/net/*/device"))
+        adapters |= {link.parent.name: link for link in links}
+        on_bus = pci.locate(bus_id)
+        distances = {
+            name: pci.distance(on_bus, adapter)
+            for name, adapter in adapters.items()
+            if bus_id and on_bus.exists() and adapter.exists()
+        }
+    with _optional("the device's fast domain"):
+        domain = VENDORS[vendor].find_domain(DeviceId(index, bus_id, pci.SYSFS))
+    return DeviceLocation(bus_id, domain, distances)
+
+
+@contextlib.contextmanager
+def _optional(fact: str) -> Iterator[None]:
+    """What is discovered only tunes the plans, so no driver's or binding's fault may stop a job."""
+    try:
+        yield
+    except Exception as error:
+        _log.warning("cannot find %s, and going on without: %r", fact, error)
 
 
 def _nics() -> tuple[Nic, ...]:
     """The NICs that data would leave by: the active RDMA ports, or else the interfaces."""
     ports: Sequence[hcas.Hca | nics.Interface] = [
-        hca for hca in hcas.discover() if hca.state == "ACTIVE"
+        hca for hca in hcas.discover() if hca.state == "ACTIVE" and hca.layer in hcas.LAYERS
     ]
     return tuple(
         Nic(nic.name, LinkSpeed(nic.gbps)) for nic in ports or nics.select(nics.discover(), "")

@@ -56,8 +56,8 @@ def read(published: Sequence[dict[str, Any]], names: RankNames = _PLAIN) -> list
         if entry["protocol"] != PROTOCOL:
             version = entry.get("version", "0.1.0")  # The one release that does not say.
             raise MismatchError(
-                f"{names.name([rank])} has hetccl {version} (protocol {entry['protocol']}), and this rank "
-                f"{VERSION} (protocol {PROTOCOL}); install the same hetccl on every host"
+                f"{names.name([rank])} has hetccl {version} (protocol {entry['protocol']}), and "
+                f"this rank {VERSION} (protocol {PROTOCOL}); install the same hetccl on every host"
             )
         if "error" in entry:
             raise start_failure(names.name([rank]), entry)

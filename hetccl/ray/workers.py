@@ -10,10 +10,25 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from hetccl.ray.nodes import Node, reserve
 from hetccl.topology import labels
 
+_VISIBLE_DEVICES = [f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR", "ASCEND_RT")]
+
 
 def _run_rank(function: Callable[[str], object], store: str, settings: Mapping[str, str]) -> object:
+    os.environ["LOCAL_RANK"] = str(_own_device())
     os.environ.update(settings)
     return function(store)
+
+
+def _own_device() -> int:
+    """The index of the task's device among the visible ones. Ray can be told to hide none."""
+    given = [
+        each for ids in ray.get_runtime_context().get_accelerator_ids().values() for each in ids
+    ]
+    if not given:
+        return 0
+    lists = (os.environ.get(name, "").split(",") for name in _VISIBLE_DEVICES)
+    visible = min((ids for ids in lists if given[0] in ids), key=len, default=None)
+    return visible.index(given[0]) if visible else int(given[0])
 
 
 class WorkerGroup:
@@ -59,7 +74,6 @@ class WorkerGroup:
                 "HETCCL_VENDOR": node.labels.get(labels.VENDOR, "cpu"),
                 "RANK": str(rank),
                 "WORLD_SIZE": str(size),
-                "LOCAL_RANK": "0",  # Ray shows it only its own device.
                 **self._settings,
             }
             self.ranks[task.remote(self._function, self._store, settings)] = node, rank

@@ -1,6 +1,7 @@
 """Which RDMA ports are used and how, on made-up hosts. tests/rdma has the real verbs."""
 
 import asyncio
+import ctypes
 import errno
 import os
 import sys
@@ -14,11 +15,12 @@ from hetccl.border import pci
 from hetccl.border.border_ranks import NicAccess, choose_border
 from hetccl.border.rdma import hcas, probes
 from hetccl.border.rdma.config import RdmaConfig
-from hetccl.border.rdma.ports import DeviceMemory, Unusable
+from hetccl.border.rdma.ports import TEST_BYTES, DeviceMemory, Unusable
 from hetccl.border.rdma.selection import Rdma
 from hetccl.engine.errors import UsageError, VendorError
 
 GPU = "0000:04:00.0"
+DEVICE_ADDRESS = 4096
 INFINIBAND = {"layer": "InfiniBand", "gids": [(LINK_LOCAL, "IB/RoCE v1")]}
 
 
@@ -26,14 +28,43 @@ class FakePort:
     lid, mtu, needs_gid, has_windows = 7, 4096, False, True
     refuses = ()
 
+    loses_writes = False
+
     def __init__(self, device, number):
-        self.exposed = []
+        self.exposed, self.device_memory = [], b""
+
+    def forget_memory(self, address):
+        self.exposed = [each for each in self.exposed if each[0] != address]
 
     def register_memory(self, address, nbytes, pages, dma_buf, remote_access, on_device, relaxed):
         if on_device and ("dma-buf" if dma_buf >= 0 else "peer memory") in self.refuses:
             raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        if address in self.refuses:
+            raise OSError(errno.EFAULT, "Bad address")
         assert relaxed
-        self.exposed.append((address, pages, dma_buf >= 0, remote_access))
+        if on_device or nbytes != TEST_BYTES:
+            self.exposed.append((address, pages, dma_buf >= 0, remote_access))
+
+
+class FakeProbe:
+    """It writes to and from the device's memory, which is at `DEVICE_ADDRESS`."""
+
+    name = (1, 2)
+
+    def __init__(self, port):
+        self.port = port
+
+    def connect(self, path, name):
+        pass
+
+    def admit(self, address, nbytes):
+        return 0
+
+    def write(self, src, nbytes, dst, key, times, seconds):
+        if dst == DEVICE_ADDRESS:
+            self.port.device_memory = ctypes.string_at(src, nbytes)
+        elif not self.port.loses_writes:
+            ctypes.memmove(dst, self.port.device_memory, nbytes)
 
 
 @pytest.fixture
@@ -41,7 +72,11 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setattr(pci, "SYSFS", tmp_path)
     remote_access = {name: name for name in ("nobody", "windows", "key")}
     fake = SimpleNamespace(
-        Port=FakePort, Path=dict, RemoteAccess=remote_access, Bounce=lambda *_: None
+        Port=FakePort,
+        Probe=FakeProbe,
+        Path=dict,
+        RemoteAccess=remote_access,
+        Bounce=lambda *_: None,
     )
     monkeypatch.setitem(sys.modules, "hetccl.engine._verbs", fake)
     return Sysfs(tmp_path)
@@ -153,12 +188,12 @@ def test_a_path_honours_nccls_settings(host):
     path = ib.path_to(ib.info._replace(mtu=1024, lid=9))
     assert path.pop("gid") == list(ip_address(LINK_LOCAL).packed)
     assert path == {
-        "mtu": 1024, "lid": 9, "pkey_index": 2, "gid_index": 0, "by_gid": False, "adaptive": True,
+        "mtu": 1024, "lid": 9, "pkey_index": 2, "ece": True, "by_gid": False, "adaptive": True,
         "service_level": 3, "traffic_class": 106, "timeout": 22, "retries": 5,
     }  # fmt: skip
     assert ib.path_to(ib.info._replace(gid="fec0" + ib.info.gid[4:]))["by_gid"]
     path = roce.path_to(roce.info)
-    assert (path["by_gid"], path["adaptive"], path["gid_index"]) == (True, False, 3)
+    assert (path["by_gid"], path["adaptive"], roce.native.gid_index) == (True, False, 3)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +257,7 @@ def device_memory(opened_files, peer_memory=True):
             raise VendorError("nvidia_peermem is not loaded")
         return address
 
-    return DeviceMemory(4096, 8192, dma_buf, find_pages)
+    return DeviceMemory(DEVICE_ADDRESS, 8192, dma_buf, find_pages)
 
 
 @pytest.mark.parametrize(
@@ -362,3 +397,51 @@ def test_infiniband_and_roce_cannot_talk(host):
     theirs = [port.info for port in opened(HETCCL_IB_HCA="roce").ports.values()]
     with pytest.raises(Unusable, match="one end has InfiniBand and the other RoCE"):
         asyncio.run(probes.pair_ports(opened(HETCCL_IB_HCA="ib"), theirs, None))
+
+
+def test_a_port_that_registers_device_memory_but_cannot_write_to_it_stages(server, monkeypatch):
+    monkeypatch.setattr(FakePort, "loses_writes", True)
+    rdma = opened(GPU)
+    assert not rdma.expose_device(device_memory([]))
+    assert not any(port.native.exposed or port.info.direct for port in rdma.ports.values())
+    assert "turn off PCI ACS" in rdma.explain_memory(["mlx5_0:1"])
+
+
+def test_pinned_memory_that_a_nic_refuses_costs_a_copy_and_not_the_port(host, monkeypatch, caplog):
+    monkeypatch.setattr(FakePort, "refuses", [1 << 30])
+    host.port("mlx5_0")
+    (rdma := opened()).expose_host(1 << 30, 4096)
+    assert list(rdma.ports) == ["mlx5_0:1"] and "cost a copy" in caplog.text
+
+
+def test_an_infiniband_router_is_crossed_by_the_floating_lid(host):
+    here, near, far = (f"fe80:0:{lids}:0:0:0:1" for lids in ("12:1", "13:1", "34:2"))
+    host.port("ib", layer="InfiniBand", gids=[(LINK_LOCAL, "IB"), (here, "IB")])
+    (port,) = opened().ports.values()
+    paths = [
+        port.path_to(port.info._replace(gid=ip_address(gid).packed.hex())) for gid in (near, far)
+    ]
+    assert port.gid.slot == 1
+    assert [(path["lid"], path["by_gid"]) for path in paths] == [(7, False), (0x34, True)]
+
+
+def test_virtual_functions_share_their_ports_rate(host):
+    card = host.device("00/01")
+    for number, bus in enumerate(("02", "03", "04")):
+        host.port(f"mlx5_{number}", function := host.device(f"00/{bus}"))
+        if number:
+            (function / "physfn").symlink_to(card)
+    assert [hca.gbps for hca in hcas.discover()] == [400, 200, 200]
+
+
+def test_probes_that_fail_at_first_are_tried_again(host, monkeypatch):
+    failures = [OSError(errno.ETIMEDOUT, "ibv_modify_qp to RTR")] * 2
+
+    async def probe(*_):
+        if failures:
+            raise failures.pop()
+
+    host.port("mlx5_0")
+    monkeypatch.setattr(probes, "probe", probe)
+    theirs = opened().ports["mlx5_0:1"].info
+    assert asyncio.run(probes.pair_ports(opened(), [theirs], None)) == [("mlx5_0:1", theirs)]

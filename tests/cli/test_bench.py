@@ -166,3 +166,14 @@ def test_a_rank_on_each_real_device():
     assert [" ".join(rank.values()) for rank in ranks] == [
         "nvidia 0 0", "nvidia 0 1", "nvidia 0 2", "amd 1 0", "amd 1 1",
     ]  # fmt: skip
+
+
+def test_a_whole_command_line_of_nccl_tests():
+    line = (
+        "--nthreads 1 --ngpus 2 --minbytes 1M --maxbytes 2M --stepbytes 1M --op sum --root 0 "
+        "--datatype float --iters 2 --warmup_iters 1 --agg_iters 2 --average 3 --parallel_init 0 "
+        "--check 1 --blocking 1 --cudagraph 4 -N 2 -T 0 -R0"
+    )
+    outcome = bench(line, HETCCL_VENDOR="cpu")
+    assert [int(row[0]) >> 20 for row in rows(outcome)] == [1, 2, 1, 2]
+    assert outcome.stderr == "hetccl: ignoring --cudagraph 4, which has no meaning here\n"

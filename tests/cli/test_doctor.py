@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import sys
 import time
@@ -149,6 +150,34 @@ def test_each_tcp_rail_between_hosts_is_measured(two_hosts):
     (status, output), _ = hetccl_command(
         "doctor --json", *ranks, prepare=partial(_enter, two_hosts)
     )
-    rates = {f["subject"]: f["gbps"] for f in json.loads(output)["ranks"][0]["findings"]}
-    assert status == 0 and rates["TCP rail eth0 to eth0 on b"] > 0
-    assert 0 < rates["TCP rail eth1 to eth1 on b"] < 0.2
+    found = {each["subject"]: each for each in json.loads(output)["ranks"][0]["findings"]}
+    assert status == 0 and found["TCP rail eth0 to eth0 on b"]["gbps"] > 0
+    slow = found["TCP rail eth1 to eth1 on b"]
+    assert 0 < slow["gbps"] < 0.2 and slow["level"] == "warn"
+    assert "far below the NICs' 10" in slow["text"]
+
+
+def test_an_mtu_black_hole_and_a_one_way_firewall_are_warnings(two_hosts):
+    a, b = two_hosts
+    for index in range(2):
+        cable(a, f"eth{index}", b, f"eth{index}", (f"10.77.{index}.1/24", f"10.77.{index}.2/24"))
+    common = {"MASTER_ADDR": "10.77.0.1", "HETCCL_SOCKET_IFNAME": "eth"}
+    for nic, rule, words in (
+        ("eth1", "meta length > 1500 drop", r"MTU from eth1 to 10.77.1.\d on .*drops those of"),
+        ("eth*", "tcp flags syn / syn,ack reject with tcp reset", "TCP to b"),
+    ):
+        ranks = in_one_job([{**common, "HETCCL_HOSTID": name} for name in "ab"])
+        with b.filtering(nic, rule):
+            (status, output), _ = hetccl_command(
+                "doctor", *ranks, prepare=partial(_enter, two_hosts)
+            )
+        assert status == 0 and re.search(f"warn.*{words}", output, re.IGNORECASE), output
+
+
+def _with_few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
+
+
+def test_a_low_limit_is_a_warning():
+    ((status, output),) = hetccl_command("doctor", prepare=_with_few_files)
+    assert status == 0 and "may have 1024 open files" in output

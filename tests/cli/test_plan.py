@@ -110,7 +110,6 @@ def test_each_island_sends_an_all_to_all_its_half():
         ("nvl72 --collective barrier", "use one of all_reduce"),
         ("nvl72 --collective reduce --root 576", "ranks are 0 to 575"),
         ("nvl72 --size 0", "at least 4"),
-        ("h100-mi300x --size 1024G", "lower --size"),
         ("h100-mi300x --group 2", "fast: true"),
         ("nvl72 --costs nowhere.json", "nowhere.json.*--save-costs"),
     ],
@@ -179,3 +178,8 @@ def test_the_border_ranks_are_those_whose_peer_infos_put_them_nearest_the_ports(
         peer_address = info.address._replace(ports=ports)
         peer_infos[rank] = info._replace(address=peer_address, place=Place(distances=distances))
     assert peer_info.form_topology(peer_infos).islands[0].border == (3, 6)
+
+
+def test_the_gradients_of_a_70b_model_take_as_long_as_their_size_implies():
+    small, large = (cases("h100-mi300x", "--size", size)[0]["seconds"] for size in ("4G", "280G"))
+    assert large == pytest.approx(70 * small, rel=0.03)

@@ -31,10 +31,8 @@ def test_every_public_name_and_flag_is_there_and_takes_the_same_arguments():
     for name, arguments in stored("public-names.json").items():
         assert name in today
         # An argument that was required may have got a default.
-        today[name] = [
-            each if each in arguments or each.split("=")[0] not in arguments else each.split("=")[0]
-            for each in today[name]
-        ]
+        bare = {each: each.partition("=")[0] for each in today[name]}
+        today[name] = [bare[each] if bare[each] in arguments else each for each in today[name]]
         by_position = [each for each in arguments if not each.startswith("*")]
         assert today[name][: len(by_position)] == by_position, name
         assert set(arguments) <= set(today[name]), name
@@ -70,6 +68,8 @@ def test_diagnosis_records(tmp_path):
     for record in records:
         formats.save(record, tmp_path)
     again = {path.name: json.loads(path.read_text()) for path in tmp_path.iterdir()}
+    for record in again.values():
+        del record["pid"]  # Added since.
     assert len(again) == 3 and again == {name: stored(f"records/{name}") for name in again}
 
 

@@ -119,7 +119,9 @@ def _count(job):
     # The emulation does not count the calls that open and close a batch, and HCCL's is one call.
     uncounted = 3 if os.environ["HETCCL_VENDOR"] == "ascend" else 2
     batches = sum(isinstance(step, Exchange) for step in compiled.stream)
-    return counters, compiled.calls - uncounted * batches
+    # On Ascend, each of the three streams that wait for a flag first subscribes its thread.
+    subscriptions = 3 if os.environ["HETCCL_VENDOR"] == "ascend" else 0
+    return counters, compiled.calls - uncounted * batches + subscriptions
 
 
 @pytest.mark.parametrize("layout", ["nvidia:2,amd:2", "ascend:2,amd:2"])

@@ -211,7 +211,7 @@ def _lender_dies(job):
         comm.send(x, 0)
         os.kill(os.getpid(), signal.SIGKILL)
     until(lambda: group_of(comm).links.mailbox.has_left(1, grace=0))
-    with pytest.raises(hetccl.PeerLostError, match="rank 1 died"):
+    with pytest.raises(hetccl.PeerLostError, match=r"rank 1 on \S+ died"):
         comm.recv(x, 1).synchronize()
 
 
@@ -316,3 +316,17 @@ def _send_and_return(job):
 
 def test_a_child_of_multiprocessing_also_waits_for_its_readers():
     run("nvidia:2", _send_and_return)
+
+
+def _receive_first(job):
+    comm, device, other = job.comm(), Device(job), Device(job)
+    peer, count = 1 - job.rank, 3_000_001
+    received = empty(device, count)
+    arrival = comm.recv(received, peer, async_op=True)
+    arrival.wait()  # Its stream now waits for the peer, whose send must still be able to run.
+    comm.send(other.array(message(job.rank, count)), peer).synchronize()
+    assert (received.get() == message(peer, count)).all()
+
+
+def test_on_ascend_a_stream_that_waits_does_not_hold_up_the_others():
+    run("ascend:2", _receive_first, deadline=60)

@@ -287,3 +287,64 @@ def test_a_job_started_as_srun_does_with_the_store_and_status_commands():
         assert [process.wait(60) for process in survivors] == [0, 0]
     refused = _command("status", url)
     assert refused.returncode == 1 and "cannot reach the store" in refused.stderr
+
+
+@pytest.fixture(scope="module")
+def guarded_etcd(tmp_path_factory):
+    """One member with TLS and a login. Gives its URL, and the settings that a client needs."""
+    folder = tmp_path_factory.mktemp("guarded")
+    quietly = {"cwd": folder, "check": True, "capture_output": True, "timeout": 60}
+    certify = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test"
+    certify += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    subprocess.run(certify.split(), **quietly)
+    address, peer = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+    command = (
+        f"etcd --cert-file cert.pem --key-file key.pem --client-cert-auth --trusted-ca-file cert.pem"
+        f" --listen-client-urls https://{address} --advertise-client-urls https://{address}"
+        f" --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --bcrypt-cost 4"
+        f" --initial-cluster default={peer}"
+    )
+    environment = {"PATH": os.environ["PATH"], "ETCD_UNSUPPORTED_ARCH": "arm64"}
+    files = {"CACERT": "cert.pem", "CERT": "cert.pem", "KEY": "key.pem"}
+    settings = {f"HETCCL_ETCD_{name}": str(folder / file) for name, file in files.items()}
+    with subprocess.Popen(
+        command.split(), cwd=folder, env=environment, stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            control = f"etcdctl --endpoints https://{address} --command-timeout 50s"
+            control += " --dial-timeout 50s --cacert cert.pem --cert cert.pem --key key.pem"
+            for words in (
+                "user add root:root",
+                "user grant-role root root",
+                "role add jobs",
+                "role grant-permission jobs --prefix readwrite hetccl/",
+                "user add trainer:sécret",
+                "user grant-role trainer jobs",
+                "auth enable",
+            ):
+                subprocess.run(f"{control} {words}".split(), **quietly)
+            yield f"etcds://{address}", settings | {"HETCCL_ETCD_USER": "trainer:sécret"}
+        finally:
+            server.kill()
+
+
+def test_a_job_on_etcd_with_tls_and_a_login(guarded_etcd):
+    url, settings = guarded_etcd
+    ranks = [rank | settings for rank in jobs.ranks_of("cpu:2")]
+    assert jobs.run(ranks, _run_and_vanish, url, 30) == [(id, ((0, 1), 0, 0)) for id in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "fix"),
+    [
+        ({"HETCCL_ETCD_PASSWORD": "other"}, "authentication failed.*HETCCL_ETCD_PASSWORD"),
+        ({"HETCCL_ETCD_USER": ""}, "set HETCCL_ETCD_USER"),
+        ({"HETCCL_ETCD_CACERT": ""}, "not trusted.*HETCCL_ETCD_CACERT"),
+    ],
+)
+def test_wrong_credentials_are_refused_at_once(guarded_etcd, monkeypatch, wrong, fix):
+    url, settings = guarded_etcd
+    for name, value in (settings | wrong).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(hetccl.MismatchError, match=fix):
+        StoreClient(url, 30).read({})

@@ -14,7 +14,7 @@ from support.jobs import until
 from hetccl.engine import _native
 from hetccl.engine.schedule import Region, Space
 
-# Type, payload, group, epoch, sequence, tag, digest, size, claim, position, received, two checksums.
+# Type, payload, group, epoch, sequence, tag, digest, size, claim, position, received, two CRCs.
 FRAME = struct.Struct("<II9QII")
 EAGER, OFFER, GRANT, DATA, ACK, CREDIT, DEVICE_OFFER, RECEIPT, LANDED, NOTE = range(10)
 PUSH, FAILURE = 11, 15

@@ -232,9 +232,10 @@ def test_a_view_that_0_2_stored_still_opens(monkeypatch):
     with Server("127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         url = f"tcp://127.0.0.1:{server.server_address[1]}"
-        monkeypatch.setattr(membership_store, "_VERSION", "2.1")
-        membership_store.MembershipStore(StoreClient(url, 10), "").propose(view, ())
-        monkeypatch.setattr(membership_store, "_VERSION", "3.1")
+        with monkeypatch.context() as as_then:
+            as_then.setattr(membership_store, "_VERSION", "2.1")
+            as_then.setattr(membership_store.zlib, "compress", bytes)
+            membership_store.MembershipStore(StoreClient(url, 10), "").propose(view, ())
         found, _ = job_client.read_elastic(url)
         server.shutdown()
     info = peer_info.parse_peer_info(json.loads(found.members[0].peer_info)["value"])
@@ -273,3 +274,26 @@ def test_labels_fit_rays_syntax_and_give_the_place_back(tmp_path):
         assert re.fullmatch(r"[a-z0-9]([\w.-]{0,61}[a-z0-9])?", labels["ray.io/gpu-domain"])
         values.add(labels["ray.io/gpu-domain"])
     assert len(values) == 6
+
+
+def test_a_binding_of_nvml_that_takes_the_uuid_for_text(sysfs, env, monkeypatch):
+    class AsInRelease12(pynvml._PrintableStructure):
+        _fields_ = tuple(
+            (name, ctypes.c_char * 16 if name == "clusterUuid" else kind)
+            for name, kind in pynvml.c_nvmlGpuFabricInfoV_t._fields_
+        )
+
+        def __init__(self):
+            super().__init__(version=pynvml.nvmlGpuFabricInfo_v2)
+
+    gb200(sysfs)
+    env(FAKE_UUID=5, FAKE_STATE=3)
+    monkeypatch.setattr(pynvml, "c_nvmlGpuFabricInfoV_t", AsInRelease12)
+    assert domains() == ([CLIQUE], [CLIQUE] * 4)
+
+
+def test_a_fault_in_discovery_is_only_a_warning(sysfs, env, monkeypatch, caplog):
+    gb200(sysfs)
+    env(FAKE_UUID=5, FAKE_STATE=3)
+    monkeypatch.setattr(pynvml, "c_nvmlGpuFabricInfoV_t", None)
+    assert domains() == ([], [""] * 4) and "cannot find the device's fast domain" in caplog.text

@@ -55,6 +55,12 @@ class MemoryStream final : public Stream {
   int error() const override { return in_->error; }
   size_t undelivered() const override { return out_->bytes.size() - out_->arrived; }
   void abandon() override { out_->error = ECONNRESET; }
+  void reset(int error) override {
+    in_->error = error;
+    in_->arrived = in_->taken;
+    ended_ = true;
+    abandon();
+  }
   bool stalled(std::chrono::nanoseconds) const override { return out_->slow; }
 
  private:

@@ -35,7 +35,7 @@ def finish(*processes):
 
 
 def by_hand(layout, arguments):
-    ranks = ranks_of(layout)
+    ranks = ranks_of(layout) if isinstance(layout, str) else layout
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": str(len(ranks))}
     return finish(
         *(start(arguments, {**job, **own, "RANK": str(r)}) for r, own in enumerate(ranks))

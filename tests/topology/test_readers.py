@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import subprocess
+import sys
 import tracemalloc
 from itertools import product
 
@@ -304,3 +306,20 @@ def test_folding_keeps_every_name_and_the_order():
         if seed % 2:  # So that many count up.
             names.sort(key=every.index)
         assert hostlists.expand(hostlists.fold(names)) == names, seed
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "entry"),
+    [
+        ("a.yaml", "hetccl: 1\nhosts:\n", "- a\n"),
+        ("topology.conf", "", "SwitchName=s{} Nodes=a\n"),
+        ("hosts", "", "a slots={}\n"),
+    ],
+)
+def test_a_malformed_file_at_the_size_limit_is_refused_in_1_gib(tmp_path, name, head, entry):
+    lines = "".join(entry.format(n + 1) for n in range(4 << 20 if "{" not in entry else 1 << 20))
+    (file := tmp_path / name).write_text((head + lines)[: 16 << 20].rpartition("\n")[0])
+    command = ["prlimit", f"--data={1 << 30}", sys.executable, "-m", "hetccl.cli", "topo", file]
+    outcome = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert outcome.returncode == 2 and outcome.stderr.count("\n") == 1, outcome.stderr
+    assert re.search(rf"{name}(:|, line )\d", outcome.stderr)

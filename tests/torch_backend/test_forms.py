@@ -131,7 +131,7 @@ def sparse(rank):
     assert x._nnz() == 0
     with pytest.raises(hetccl.UsageError, match="sparse tensors can be summed or averaged"):
         dist.all_reduce(x, dist.ReduceOp.MAX)
-    with pytest.raises(hetccl.MismatchError, match=r"rank \d's sparse tensor is not"):
+    with pytest.raises(hetccl.MismatchError, match=r"sparse tensor of rank \d on \S+ is not"):
         dist.all_reduce(entries(rank, 1 + (rank == 2)))
 
 

@@ -130,6 +130,6 @@ def test_an_npu_operation_runs_on_our_stream_and_leaves_torchs_queue(monkeypatch
         _construct_storage_from_data_pointer=torch._C._construct_storage_from_data_pointer,
         _construct_NPU_Tensor_From_Storage_And_Metadata=construct,
     )
-    elementwise = NpuElementwise(SimpleNamespace(_C=native), lambda: 5)
+    elementwise = NpuElementwise(SimpleNamespace(_C=native, npu=npu), lambda: 5)
     elementwise.combine(buffer, buffer, buffer, 1, Reduction(UINT8, Op.SUM), 1234)
     assert log == [((1234, 5), 3), ((5,), 6), ("drained", (1234, 5)), ("drained", ())]

@@ -85,7 +85,7 @@ def _covered(spans: list[Span]) -> float:
 
 
 def predict(topology: GroupTopology, call: Collective) -> Prediction:
-    """Simulates every rank if that is quick, and otherwise folds. A long call is scaled from a part."""
+    """Simulates every rank if that is quick, and otherwise folds, and scales up from a part."""
     direct = call.kind is Kind.ALL_TO_ALL
     total = total_bytes(topology, call)
     strategy = None if direct else choose(topology, call, Tuning())

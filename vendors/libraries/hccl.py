@@ -1,6 +1,8 @@
 """HCCL. Making and freeing a communicator block, so they run on threads that can be left behind."""
 
 import ctypes
+import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -20,7 +22,13 @@ from hetccl.vendors.libraries.communicator import (
 )
 from hetccl.vendors.loader import Binding, Prototype
 
-CONSTANTS = {"HCCL_ROOT_INFO_BYTES": 4108, "HCCL_SEND": 0, "HCCL_RECV": 1}
+CONSTANTS = {
+    "HCCL_ROOT_INFO_BYTES": 4108,
+    "HCCL_SEND": 0,
+    "HCCL_RECV": 1,
+    "HCCL_E_NOT_SUPPORT": 5,
+    "HCCL_E_AGAIN": 20,
+}
 TYPES = {
     dt.INT8: 0,
     dt.INT16: 1,
@@ -73,7 +81,9 @@ PROTOTYPES = {
 }
 
 _ABI = LibraryAbi("Hccl", "HcclGetCommAsyncError", TYPES, OPS)
-_MAX_DESTROY_SECONDS = 2.0
+_MAX_DESTROY_SECONDS = 2.0  # The caller waits this long, and the thread goes on trying.
+_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.02, 120.0
+_initialising = threading.Lock()  # An NPU takes one at a time, and one may have been left behind.
 
 
 def _batches(sends: Sequence[Transfer], recvs: Sequence[Transfer]) -> list[list[SendRecvItem]]:
@@ -106,9 +116,27 @@ class HcclComm(LibraryComm):
             items = (SendRecvItem * len(batch))(*batch)
             self._collective("BatchSendRecv", stream, items, len(batch))
 
+    def _state(self) -> int:
+        """Some chips cannot report errors. Their failures show at the deadline instead."""
+        state, query = c_int(), self._abi.async_error
+        with self._in_library:
+            self._require_open()
+            code = self._api.functions[query](self._handle, byref(state))
+            if code not in (0, CONSTANTS["HCCL_E_NOT_SUPPORT"]):
+                raise self._api.error(query, code)
+        return 0 if code else state.value
+
+    def _destroy(self) -> None:
+        """HCCL refuses while the communicator is in use, and would keep its 400 MB."""
+        deadline = time.monotonic() + _MAX_RETRY_SECONDS
+        while code := self._api.functions["HcclCommDestroy"](self._handle):
+            if code != CONSTANTS["HCCL_E_AGAIN"] or time.monotonic() > deadline:
+                raise self._api.error("HcclCommDestroy", code)
+            time.sleep(_RETRY_SECONDS)
+
     def _free(self) -> None:
         use_device = partial(self._runtime.use_device, self._device)
-        freed = in_background(use_device, lambda: self._api("HcclCommDestroy", self._handle))
+        freed = in_background(use_device, self._destroy)
         if wait([freed], _MAX_DESTROY_SECONDS).done:
             freed.result()
 
@@ -127,7 +155,7 @@ class Hccl(Library):
 
     def version(self) -> str:
         # HCCL reports no version, and is released together with the runtime.
-        return f"{self._api.name} with AscendCL {self._runtime.version()}"
+        return f"{self._api.name} of CANN {self._runtime.version()}"
 
     def unique_id(self) -> bytes:
         info = RootInfo()
@@ -144,7 +172,8 @@ class Hccl(Library):
         def join() -> HcclComm:
             info = RootInfo.from_buffer_copy(unique_id)
             handle = c_void_p()
-            self._api("HcclCommInitRootInfo", size, byref(info), rank, byref(handle))
+            with _initialising:
+                self._api("HcclCommInitRootInfo", size, byref(info), rank, byref(handle))
             return HcclComm(self._api, handle.value or 0, self._runtime)
 
         use_device = partial(self._runtime.use_device, self._runtime.current_device())

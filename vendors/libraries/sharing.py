@@ -14,9 +14,7 @@ from ctypes import (
     c_void_p,
     create_string_buffer,
 )
-from pathlib import Path
 
-from hetccl.engine.errors import VendorError
 from hetccl.vendors.base import Sharing
 from hetccl.vendors.loader import Binding, Prototype
 
@@ -54,18 +52,9 @@ HIP_CONSTANTS = {
 FindPages = Callable[[int, int], int]
 
 
-def peer_memory_module(name: str, *files: str) -> FindPages:
-    """Return a `FindPages` that works while a peer memory module is loaded.
-
-    The module is loaded if any of `files` exists. A NIC then takes device addresses as they are.
-    """
-
-    def find_pages(address: int, nbytes: int) -> int:
-        if not any(Path(file).exists() for file in files):
-            raise VendorError(f"{name} is not loaded")
-        return address
-
-    return find_pages
+def same_address(address: int, nbytes: int) -> int:
+    """The `FindPages` of a real device. With any peer memory module, a NIC takes its addresses."""
+    return address
 
 
 class _CudaLikeSharing(Sharing):

@@ -62,6 +62,9 @@ bool inspect_tensor(PyObject* tensor, ArrayInfo& info) {
       static_cast<DlpackExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   nb::dlpack::dltensor view;
   if (!api || api->major_version != 1 || !api->view || api->view(tensor, &view)) return false;
+  // An NPU's tensor may be tiled in a format of its own, which its strides do not show.
+  constexpr int32_t kExtensionDevice = 12;
+  if (view.device.device_type == kExtensionDevice) return false;
   int64_t elements = 1;
   for (int axis = view.ndim; axis--; elements *= view.shape[axis]) {
     if (view.strides && view.shape[axis] > 1 && view.strides[axis] != elements) return false;

@@ -116,8 +116,8 @@ void bind_links(nb::module_& m) {
             std::vector<RailStreams> rails;
             for (const RailTuple& tuple : tuples) rails.push_back(streams(tuple));
             auto transport = rdma ? std::move(rdma->transport) : nullptr;
-            return LinkHandle{&self,
-                              self.attach(process_id, std::move(rails), std::move(transport), checksums)};
+            return LinkHandle{
+                &self, self.attach(process_id, std::move(rails), std::move(transport), checksums)};
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg("checksums") = false, Unlocked())
       .def("attached", &Engine::attached, Unlocked())

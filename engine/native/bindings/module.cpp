@@ -333,6 +333,11 @@ NB_MODULE(_native, m) {
           "value", [](const Flag& self) { return self.load(std::memory_order_acquire); },
           [](Flag& self, uint64_t value) { self.store(value, std::memory_order_release); });
   m.def("flag_token", [](uintptr_t flag) { return flag_token(at<Flag>(flag)); });
+  m.def("start_callback_thread", [](uintptr_t set_device, int device, uintptr_t run_next) {
+    using Function = int (*)(int);
+    return start_callback_thread(reinterpret_cast<Function>(set_device), device,
+                                 reinterpret_cast<Function>(run_next));
+  });
   m.attr("WAIT_FOR_FLAG") = reinterpret_cast<uintptr_t>(&wait_for_flag);
   m.attr("WRITE_FLAG") = reinterpret_cast<uintptr_t>(&write_flag);
 }

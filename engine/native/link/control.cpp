@@ -9,7 +9,8 @@ constexpr size_t kReceiptBytes = 256 << 10;
 }  // namespace
 
 void Control::connect(size_t rail, std::unique_ptr<Stream> stream, bool on_transport) {
-  ControlConnection connection{Channel(std::move(stream), checksums_ && !on_transport), rail, on_transport};
+  ControlConnection connection{Channel(std::move(stream), checksums_ && !on_transport), rail,
+                               on_transport};
   const auto [entry, is_new] = connections_.insert_or_assign(rail, std::move(connection));
   if (!current_) current_ = &entry->second;
 }

@@ -17,7 +17,8 @@ bool needs_socket(FrameType type) {
 
 }  // namespace
 
-void Link::connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport, bool checksums) {
+void Link::connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport,
+                   bool checksums) {
   transport_ = std::move(transport);
   if (checksums) {
     control_.enable_checksums();

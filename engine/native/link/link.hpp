@@ -51,7 +51,8 @@ class Link final : public Transport::Owner {
 
   // Call this once. Whatever was queued earlier waits for it. The transport may be null.
   // Both ends must agree on whether the frames on its streams have `checksums`.
-  void connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport, bool checksums);
+  void connect(std::vector<RailStreams> rails, std::unique_ptr<Transport> transport,
+               bool checksums);
   // The result is valid until the link is next connected or reconnected.
   std::vector<Watched*> watched() const;
 

@@ -41,7 +41,8 @@ bool RailSet::check(bool with_liveness) {
         if (health.silent) fault = "it fell silent";
       }
     }
-    const uint32_t corrupted = std::ranges::count(connections_[at].streams, EBADMSG, &Stream::error);
+    const uint32_t corrupted =
+        std::ranges::count(connections_[at].streams, EBADMSG, &Stream::error);
     rail.corrupted += corrupted - std::exchange(connections_[at].corrupted, corrupted);
     if (corrupted) fault = "a frame on it failed its checksum";
     if (!peer_has_gone_ && (*fault || with_liveness)) changed |= rail.set_fault(fault);

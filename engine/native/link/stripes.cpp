@@ -129,10 +129,12 @@ void Stripes::cancel(uint64_t group) {
 bool Stripes::pump(Clock::time_point now, uint64_t control_received) {
   bool moved = false;
   for (Stripe& stripe : stripes_) {
-    moved |= stripe.channel.read(
-        [&](const Frame& frame) { return frame.received <= control_received; },
-        [&](const Frame& frame) { return place(frame); },
-        [&](const Frame& frame, const std::string& kept, bool placed) { take(frame, kept, placed); });
+    moved |=
+        stripe.channel.read([&](const Frame& frame) { return frame.received <= control_received; },
+                            [&](const Frame& frame) { return place(frame); },
+                            [&](const Frame& frame, const std::string& kept, bool placed) {
+                              take(frame, kept, placed);
+                            });
     measure(stripe, now);
   }
   if (!waiting_.empty() || needs_stall_check()) distribute(now);

@@ -21,8 +21,12 @@ Library load() {
   HETCCL_VERBS(HETCCL_BIND)
   HETCCL_BIND(query_port)
 #undef HETCCL_BIND
-  library.reg_dmabuf_mr =
-      reinterpret_cast<decltype(library.reg_dmabuf_mr)>(dlsym(handle, "ibv_reg_dmabuf_mr"));
+  auto bind_if_present = [handle]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(handle, name));
+  };
+  bind_if_present(library.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
+  bind_if_present(library.query_ece, "ibv_query_ece");
+  bind_if_present(library.set_ece, "ibv_set_ece");
   // On an old kernel, a fork would otherwise move registered pages from under the NIC.
   library.fork_init();
   return library;

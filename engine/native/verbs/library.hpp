@@ -15,14 +15,21 @@ namespace hetccl::verbs {
   X(open_device) X(query_device) X(reg_mr_iova2) X(wc_status_str)
 // clang-format on
 
+// This is `ibv_ece`, which the oldest headers lack.
+struct Ece {
+  uint32_t vendor, options, mask;
+};
+
 // The rest of the API is inline, and calls the provider through the objects that these make.
 struct Library {
 #define HETCCL_DECLARE(name) decltype(&::ibv_##name) name;
   HETCCL_VERBS(HETCCL_DECLARE)
 #undef HETCCL_DECLARE
   int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*);
-  // This is null if the library is too old to have it.
+  // These are null if the library is too old to have them.
   ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, uint64_t, size_t, uint64_t, int, int);
+  int (*query_ece)(ibv_qp*, Ece*);
+  int (*set_ece)(ibv_qp*, Ece*);
 };
 
 const Library& ibv();  // Throws if it cannot be loaded.

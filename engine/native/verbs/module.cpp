@@ -38,17 +38,21 @@ void bind_port(nb::module_& m) {
                 {address, nbytes, mapped, dma_buf, remote_access, on_device, relaxed});
           },
           Unlocked())
+      .def("forget_memory", [](Self& self, uintptr_t address) { self->forget_memory(address); })
+      .def_prop_rw(
+          "gid_index", [](Self& self) { return self->gid_index(); },
+          [](Self& self, uint8_t index) { self->set_gid_index(index); })
       .def_prop_ro("lid", [](Self& self) { return self->attributes().lid; })
       .def_prop_ro("mtu", [](Self& self) { return 128 << self->attributes().active_mtu; })
       .def_prop_ro(
           "needs_gid",
           [](Self& self) { return (self->attributes().flags & IBV_QPF_GRH_REQUIRED) != 0; })
       .def_prop_ro("has_windows", [](Self& self) { return self->has_windows(); });
-  nb::class_<Path>(m, "Path").def(
-      nb::init<uint32_t, uint16_t, uint16_t, std::array<uint8_t, 16>, uint8_t, bool, bool, uint8_t,
-               uint8_t, uint8_t, uint8_t>(),
-      "mtu"_a, "lid"_a, "pkey_index"_a, "gid"_a, "gid_index"_a, "by_gid"_a, "adaptive"_a,
-      "service_level"_a, "traffic_class"_a, "timeout"_a, "retries"_a);
+  nb::class_<Path>(m, "Path").def(nb::init<uint32_t, uint16_t, uint16_t, std::array<uint8_t, 16>,
+                                           bool, bool, bool, uint8_t, uint8_t, uint8_t, uint8_t>(),
+                                  "mtu"_a, "lid"_a, "pkey_index"_a, "gid"_a, "by_gid"_a,
+                                  "adaptive"_a, "ece"_a, "service_level"_a, "traffic_class"_a,
+                                  "timeout"_a, "retries"_a);
 }
 
 void bind_probe(nb::module_& m) {

@@ -61,6 +61,11 @@ void Port::register_memory(const Registration& registration) {
   memories_.push_back(std::move(memory));
 }
 
+void Port::forget_memory(uintptr_t address) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(memories_, [&](const Memory& memory) { return memory.address == address; });
+}
+
 const Memory* Port::find(const void* data, size_t nbytes) const {
   std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(memories_, [&](const Memory& memory) {

@@ -1,6 +1,7 @@
 // One port of an RDMA NIC, and the memory that is registered with it.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <mutex>
 #include <string>
@@ -41,11 +42,15 @@ class Port {
 
   // Registers memory. Call this before any link uses the port.
   void register_memory(const Registration& registration);
+  void forget_memory(uintptr_t address);  // No link may be using the port yet.
   const Memory* find(const void* data, size_t nbytes) const;
 
   ibv_context* context() const { return context_.get(); }
   ibv_pd* domain() const { return domain_.get(); }
   uint8_t number() const { return number_; }
+  // The slot of this end's address in the port's GID table. It may change after a flap.
+  uint8_t gid_index() const { return gid_index_; }
+  void set_gid_index(uint8_t index) { gid_index_ = index; }
   const ibv_port_attr& attributes() const { return attributes_; }
   bool has_windows() const { return has_windows_; }
   bool has_device_memory() const;
@@ -56,6 +61,7 @@ class Port {
   Owned<ibv_context> context_;
   Owned<ibv_pd> domain_;
   uint8_t number_;
+  std::atomic<uint8_t> gid_index_ = 0;
   Mapping sink_;
   ibv_port_attr attributes_{};
   bool has_windows_;

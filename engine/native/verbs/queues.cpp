@@ -62,10 +62,15 @@ QueuePair::QueuePair(const Port& port, const Completions& completions, uint32_t 
   check(ibv().modify_qp(pair_.get(), &init,
                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
         "ibv_modify_qp to INIT");
+  if (ibv().query_ece && ibv().query_ece(pair_.get(), &ece_)) ece_ = {};
 }
 
 void QueuePair::connect(const Path& path, Name peer) {
   adaptive_ = path.adaptive;
+  // Both ends see both offers, and so decide alike without a further round trip.
+  const bool has_same_offer = ece_.vendor == peer.ece_vendor && ece_.options == peer.ece_options;
+  if (Ece chosen = ece_; path.ece && ece_.options && has_same_offer)
+    ibv().set_ece(pair_.get(), &chosen);  // As in NCCL, a pair that refuses works without.
   ibv_qp_attr to{.qp_state = IBV_QPS_RTR,
                  .path_mtu = static_cast<ibv_mtu>(std::bit_width(path.mtu / 256)),
                  .rq_psn = peer.first_packet & kPacketMask,
@@ -75,7 +80,7 @@ void QueuePair::connect(const Path& path, Name peer) {
   to.ah_attr.is_global = path.global;
   if (path.global) {
     to.ah_attr.grh = {
-        .sgid_index = path.gid_index, .hop_limit = 255, .traffic_class = path.traffic_class};
+        .sgid_index = port_.gid_index(), .hop_limit = 255, .traffic_class = path.traffic_class};
     std::ranges::copy(path.gid, to.ah_attr.grh.dgid.raw);
   }
   to.pkey_index = path.pkey_index;

@@ -15,9 +15,9 @@ struct Path {
   uint32_t mtu;  // The MTU is in bytes.
   uint16_t lid, pkey_index;
   std::array<uint8_t, 16> gid;
-  uint8_t gid_index;  // This indexes the local port's GID table.
-  bool global;        // Whether packets are routed by GID.
-  bool adaptive;      // Whether the fabric may spread a write over several routes.
+  bool global;    // Whether packets are routed by GID.
+  bool adaptive;  // Whether the fabric may spread a write over several routes.
+  bool ece;       // Whether to turn on the NICs' enhanced connection options.
   uint8_t service_level, traffic_class, timeout, retries;
 };
 
@@ -50,13 +50,14 @@ class QueuePair {
  public:
   struct Name {
     uint32_t number, first_packet;
+    uint32_t ece_vendor = 0, ece_options = 0;  // What its NIC offers, such as selective repeat.
   };
 
   // `allowed` is what the other end may do here.
   QueuePair(const Port& port, const Completions& completions, uint32_t requests, uint32_t arrivals,
             int allowed);
   ~QueuePair() { halt(); }
-  Name name() const { return {pair_->qp_num, first_packet_}; }
+  Name name() const { return {pair_->qp_num, first_packet_, ece_.vendor, ece_.options}; }
   void connect(const Path& path, Name peer);
   void halt();
 
@@ -80,6 +81,7 @@ class QueuePair {
   const Port& port_;
   Owned<ibv_qp> pair_;
   uint32_t first_packet_;
+  Ece ece_{};
   bool adaptive_ = false;
   // These are freed before the pair that they are bound to.
   std::map<uint32_t, Owned<ibv_mw>> windows_;

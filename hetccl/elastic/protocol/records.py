@@ -6,10 +6,11 @@ The records are stored as JSON arrays, so the order of their fields is a stored 
 from enum import StrEnum
 from typing import NamedTuple
 
-FORMAT = 2
+FORMAT = 3
 """The version of these records, and of the state that a newcomer is sent.
 
-Version 1 differs only in that a heartbeat has no `mismatch`.
+Before version 3, records were not compressed, and a heartbeat was stored whole. In version 1 it has
+no `mismatch`.
 """
 MAX_RANKS = 256
 

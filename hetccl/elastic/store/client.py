@@ -6,12 +6,16 @@ import json
 from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
+from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from hetccl.elastic.store import credentials
 from hetccl.engine.errors import UsageError
 
 PATH = "/v3/kv/txn"
+_LOGIN_PATH = "/v3/auth/authenticate"
 _MAX_ANSWERED = 128 << 20
 
 
@@ -31,28 +35,58 @@ def parse_address(text: str) -> tuple[str, int]:
 
 
 class StoreClient:
-    """Reads and writes one job's keys. A failed request raises `OSError`, and may take effect."""
+    """Reads and writes one job's keys. A failed request raises `OSError`, and may take effect.
+
+    A store that refuses this process's login or certificate raises `MismatchError` instead.
+    """
 
     def __init__(self, url: str, seconds: float) -> None:
         scheme, _, rest = url.partition("://")
         hosts, _, job = rest.partition("/")
-        if scheme not in ("tcp", "etcd") or (scheme == "tcp" and "," in hosts) or "/" in job:
+        if (
+            scheme not in ("tcp", "etcd", "etcds")
+            or (scheme == "tcp" and "," in hosts)
+            or "/" in job
+        ):
             raise UsageError(
                 f"{url!r} is not a store; write tcp://HOST:PORT for `hetccl store`, or "
-                "etcd://HOST:PORT,HOST:PORT,... Either may end in /JOB"
+                "etcd://HOST:PORT,HOST:PORT,..., with etcds:// for TLS. Each may end in /JOB"
             )
-        self._servers = deque(
-            http.client.HTTPConnection(*parse_address(host), timeout=seconds)
-            for host in hosts.split(",")
+        connect: Any = http.client.HTTPConnection
+        if scheme == "etcds":
+            connect = partial(http.client.HTTPSConnection, context=credentials.tls_context())
+        self._servers: deque[http.client.HTTPConnection] = deque(
+            connect(*parse_address(host), timeout=seconds) for host in hosts.split(",")
         )
+        self._login = None if scheme == "tcp" else credentials.login()
+        self._headers: dict[str, str] = {}
         self._prefix = f"hetccl/{job or 'default'}/"
+        self._entries: dict[str, Entry] = {}
 
     def read(self, after: Mapping[str, bytes]) -> dict[str, Entry]:
-        """All the keys, at one instant just after writing these. Malformed ones are skipped."""
+        """All the keys, at one instant just after writing these. Malformed ones are skipped.
+
+        Only the values that have changed since the last read cross the network.
+        """
+        known, self._entries = self._entries, {}
+        newest = max((entry.revision for entry in known.values()), default=0)
         span = {"key": self._key(""), "range_end": _base64(f"{self._prefix[:-1]}0".encode())}
-        answer = self._request({"success": [*self._puts(after), {"request_range": span}]})
+        ranges = [span | {"keys_only": True}, span | {"min_mod_revision": str(newest + 1)}]
+        reads = [{"request_range": each} for each in ranges]
+        *_, present, changed = self._request({"success": [*self._puts(after), *reads]})
+        entries = known | self._entries_of(changed)
+        current = {}
+        for key, (_, revision) in self._entries_of(present).items():
+            if key in entries and entries[key].revision == revision:
+                current[key] = entries[key]
+            elif revision <= newest:  # The store has been set back, so all must be read again.
+                return self.read({})
+        self._entries = current
+        return dict(current)
+
+    def _entries_of(self, response: Any) -> dict[str, Entry]:
         entries = {}
-        for item in answer[-1]["response_range"].get("kvs", ()):
+        for item in response["response_range"].get("kvs", ()):
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 key = b64decode(item["key"]).decode().removeprefix(self._prefix)
                 entries[key] = Entry(b64decode(item.get("value", "")), int(item["mod_revision"]))
@@ -80,19 +114,42 @@ class StoreClient:
         for _ in range(len(self._servers)):
             server = self._servers[0]
             try:
-                server.request("POST", PATH, json.dumps(transaction).encode())
-                response = server.getresponse()
-                body = response.read(_MAX_ANSWERED + 1)
-                if len(body) > _MAX_ANSWERED:
-                    raise ValueError(f"the job's keys take over {_MAX_ANSWERED >> 20} MiB")
-                if response.status == 200:
+                status, body = self._post_logged_in(server, transaction)
+                if status == HTTPStatus.OK:
                     return json.loads(body).get("responses", [])
-                problem = f"it answered {response.status} {body[:200]!r}"
-            except (OSError, ValueError, http.client.HTTPException) as error:
+                credentials.check_refusal(f"{server.host}:{server.port}", body)
+                problem = f"it answered {status} {body[:200]!r}"
+            except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
+                server.close()
+                credentials.check_tls_failure(f"{server.host}:{server.port}", error)
                 problem = str(error) or type(error).__name__
             server.close()
             self._servers.rotate(-1)
         raise ConnectionError(f"{server.host}:{server.port}: {problem}")
+
+    def _post_logged_in(
+        self, server: http.client.HTTPConnection, message: object
+    ) -> tuple[int, bytes]:
+        if self._headers or not self._login:
+            status, body = self._post(server, PATH, message)
+            if status == HTTPStatus.OK or not (self._login and credentials.is_expired(body)):
+                return status, body
+        self._headers = {}
+        status, body = self._post(server, _LOGIN_PATH, self._login)
+        if status != HTTPStatus.OK:
+            return status, body
+        self._headers = {"Authorization": json.loads(body)["token"]}
+        return self._post(server, PATH, message)
+
+    def _post(
+        self, server: http.client.HTTPConnection, path: str, message: object
+    ) -> tuple[int, bytes]:
+        server.request("POST", path, json.dumps(message).encode(), self._headers)
+        response = server.getresponse()
+        body = response.read(_MAX_ANSWERED + 1)
+        if len(body) > _MAX_ANSWERED:
+            raise ValueError(f"the job's keys take over {_MAX_ANSWERED >> 20} MiB")
+        return response.status, body
 
 
 def _base64(raw: bytes) -> str:

@@ -10,13 +10,14 @@ import time
 from base64 import b64decode
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, NamedTuple
 
 from hetccl.elastic.store.client import PATH
 from hetccl.engine.errors import UsageError
 
 _MAX_BYTES, _MAX_OPERATIONS = 1 << 20, 128  # The limits of one request.
 _MAX_KEYS, _MAX_STORED = 16384, 64 << 20  # The bytes are counted in base64, as they are kept.
+_MAX_RANGES = 2
 _MAX_CONNECTIONS = 1000  # Each has a thread.
 
 _Item = dict[str, str]
@@ -24,6 +25,26 @@ _Item = dict[str, str]
 
 class _LimitError(Exception):
     """A request would pass one of the store's limits."""
+
+
+class _Range(NamedTuple):
+    first: bytes
+    end: bytes
+    min_revision: int
+    keys_only: bool
+
+    @classmethod
+    def parse(cls, span: Any) -> "_Range":
+        first, end = b64decode(span["key"]), b64decode(span["range_end"])
+        return cls(first, end, int(span.get("min_mod_revision", 0)), bool(span.get("keys_only")))
+
+    def of(self, items: dict[bytes, _Item]) -> list[_Item]:
+        fields = ("key", "mod_revision") if self.keys_only else ("key", "mod_revision", "value")
+        return [
+            {field: item[field] for field in fields}
+            for key, item in items.items()
+            if self.first <= key < self.end and int(item["mod_revision"]) >= self.min_revision
+        ]
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -52,8 +73,11 @@ class Server(socketserver.ThreadingTCPServer):
         compares, operations = request.get("compare", ()), request["success"]
         if max(len(compares), len(operations)) > _MAX_OPERATIONS:
             raise _LimitError(f"a request holds at most {_MAX_OPERATIONS} operations")
-        span = operations.pop()["request_range"] if "request_range" in operations[-1] else None
-        bounds = span and (b64decode(span["key"]), b64decode(span["range_end"]))
+        ranges: list[_Range] = []
+        while operations and "request_range" in operations[-1]:
+            ranges.insert(0, _Range.parse(operations.pop()["request_range"]))
+        if len(ranges) > _MAX_RANGES:
+            raise _LimitError(f"a request reads at most {_MAX_RANGES} ranges")
         changes = dict(map(_parse_change, operations))
         responses: list[object] = [{}] * len(operations)
         with self._lock:
@@ -62,10 +86,7 @@ class Server(socketserver.ThreadingTCPServer):
                 if item.get("mod_revision", "0") != wanted["mod_revision"]:
                     return {}
             self._apply(changes)
-            if bounds:
-                first, end = bounds
-                found = [item for key, item in self._items.items() if first <= key < end]
-                responses.append({"response_range": {"kvs": found}})
+            responses += ({"response_range": {"kvs": each.of(self._items)}} for each in ranges)
         return {"succeeded": True, "responses": responses}
 
     def _apply(self, changes: dict[bytes, _Item | None]) -> None:
