@@ -9,7 +9,7 @@ SANITIZE := $(BIN)/python tests/long/sanitize.py
 STRESS := tests/engine $(patsubst %,tests/core/test_%.py,faults one_host send_recv) \
   tests/bootstrap/test_life_cycle.py \
   tests/border/test_rails.py::test_every_sum_is_right_through_a_storm_on_both_rails
-CUDA_TESTS := tests/cuda tests/gpu tests/torch_backend tests/device tests/core/test_send_recv.py
+CUDA_TESTS := tests/cuda tests/gpu
 CLANG ?= clang++-19
 FUZZ_SECONDS ?= 120
 PACKAGES := border cli engine topology vendors
@@ -98,6 +98,9 @@ build/frameworks/fetched: tests/unedited/frameworks.txt | .venv/created
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r $<
 	touch $@
 
+# `make test` runs these with no queues, and on the other torch.
+test-cuda-queues-1: CUDA_TESTS += tests/torch_backend tests/device tests/core/test_send_recv.py
+
 test-cuda-queues-%: install-cuda
 	HETCCL_EMULATE_QUEUES=$* tests/cuda/run pytest -q -m 'gpu or not gpu' $(CUDA_TESTS)
 
@@ -141,6 +144,7 @@ benchmarks: .venv/examples .venv/plots
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/line_rate.py
 	$(BIN)/python benchmarks/wan.py
+	$(BIN)/python benchmarks/checksums.py
 	$(BIN)/python benchmarks/flags.py
 	$(BIN)/python benchmarks/host_time.py experts
 	$(BIN)/python benchmarks/records.py

@@ -180,6 +180,17 @@ def test_the_gid_is_a_routable_one_of_roce_v2(host, gids, variables, slot, addre
     assert (gid.slot, gid.address) == (slot, ip_address(address))
 
 
+def test_a_gid_is_found_again_in_the_slot_that_a_flap_has_moved_it_to(host):
+    host.port("mlx5_0")
+    (port,) = opened().ports.values()
+    port.path_to(port.info)
+    assert port.native.gid_index == 3
+    other = ("0000:0000:0000:0000:0000:ffff:0a63:0001", "RoCE v2")
+    host.port("mlx5_0", gids=[*ROCE_GIDS[:2], other, other, *ROCE_GIDS[2:]])
+    port.path_to(port.info)
+    assert port.native.gid_index == 5
+
+
 def test_a_path_honours_nccls_settings(host):
     host.port("ib", **INFINIBAND)
     host.port("roce")

@@ -347,3 +347,17 @@ def _dies_in_the_library(job):
 @layouts
 def test_a_death_frees_the_streams_of_the_others(layout):
     run(layout, _dies_in_the_library, may_die=[1])
+
+
+def _aborted(job):
+    comm, device = job.comm(), Device(job)
+    x = device.array(data(job.rank, COUNT))
+    if job.rank == 0:
+        comm.all_reduce(x)  # The caller's stream now waits for work that will be dropped.
+        comm.abort()
+        assert x.get().size == COUNT
+    job.meet("released")
+
+
+def test_on_ascend_the_callers_stream_goes_on_after_an_abort():
+    run("ascend:2", _aborted)

@@ -188,6 +188,21 @@ def _put(url, key, value="eA=="):
     return _post(int(url.rpartition(":")[2]), PATH, json.dumps({"success": [put]}))[0]
 
 
+def test_a_heartbeat_is_small_and_yet_whole_again_at_once_after_it_was_forgotten(url):
+    heartbeat = Heartbeat(
+        MemberInfo("a", "a", peer_info=os.urandom(4000).hex()), "terms", Status.OUT
+    )
+    store, own = StoreClient(url, 30), MembershipStore(StoreClient(url, 30), "")
+    own.read(heartbeat)
+    before = store.read({})
+    own.read(heartbeat := heartbeat._replace(timestamp=1.0))
+    written = [entry.value for key, entry in store.read({}).items() if entry != before[key]]
+    assert 0 < sum(map(len, written)) < 300
+
+    store.swap("other", 0, b"", list(before))
+    assert own.read(heartbeat) == (None, {"a": heartbeat})
+
+
 def test_malformed_entries_are_skipped(url):
     store, heartbeat = StoreClient(url, 30), Heartbeat(MemberInfo("a", "a"), "terms", Status.OUT)
     membership = MembershipStore(store, "")
@@ -299,7 +314,8 @@ def guarded_etcd(tmp_path_factory):
     subprocess.run(certify.split(), **quietly)
     address, peer = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
     command = (
-        f"etcd --cert-file cert.pem --key-file key.pem --client-cert-auth --trusted-ca-file cert.pem"
+        "etcd --cert-file cert.pem --key-file key.pem --client-cert-auth"
+        " --trusted-ca-file cert.pem"
         f" --listen-client-urls https://{address} --advertise-client-urls https://{address}"
         f" --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --bcrypt-cost 4"
         f" --initial-cluster default={peer}"

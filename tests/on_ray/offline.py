@@ -50,6 +50,7 @@ def ray_cluster(nodes):
             cluster.connect()
             yield SimpleNamespace(
                 kill=lambda name: cluster.remove_node(made[name], allow_graceful=False),
+                add=lambda name, **arguments: made.update({name: cluster.add_node(**arguments)}),
                 restart=lambda name: made.update({name: cluster.add_node(**nodes[name])}),
             )
         finally:

@@ -29,3 +29,9 @@ def fail(store):
     if os.environ["RANK"] == "0":
         raise KeyError("a bug")
     time.sleep(600)
+
+
+def device(store):
+    with hetccl.ElasticGroup(store, timeout=100) as group:
+        group.barrier()  # So both hold their devices at once.
+    return os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ["LOCAL_RANK"]

@@ -84,6 +84,20 @@ def test_an_error_in_a_rank_ends_the_job_and_frees_its_nodes(on_ray):
     until(lambda: on_ray.cluster() == FLEET)
 
 
+@pytest.mark.parametrize("hides", [True, False])
+def test_each_rank_gets_its_own_device(on_ray, nodes, monkeypatch, hides):
+    if not hides:
+        monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
+    wide = Fleet((), (Host("wide", (), "nvidia", 2),))
+    nodes.add("wide", num_cpus=0, num_gpus=2, labels=labels_of(wide, wide.hosts[0]))
+    try:
+        until(lambda: any(host.name == "wide" for host in on_ray.cluster().hosts))
+        seen = on_ray.run(ranks.device, place(wide, Group(1)), env=EMULATED).values()
+    finally:
+        nodes.kill("wide")
+    assert set(seen) == ({("0", "0"), ("1", "0")} if hides else {(None, "0"), (None, "1")})
+
+
 @contextlib.contextmanager
 def running(on_ray, folder, placement, **options):
     """The job, and a function that waits until just the hosts with these numbers are in it."""

@@ -43,7 +43,7 @@ def _lose_rank_3(job):
     if job.rank == 3:
         os._exit(0)
     if job.rank == 1:
-        with pytest.raises(RuntimeError, match="rank 3 died.*rank 3 is on b"):
+        with pytest.raises(RuntimeError, match=r"rank 3 died.*rank 3 is on b"):
             dist.all_reduce(x, group=group)
 
 

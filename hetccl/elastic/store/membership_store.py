@@ -54,6 +54,9 @@ class MembershipStore:
     def read(self, heartbeat: Heartbeat | None = None) -> tuple[View | None, dict[str, Heartbeat]]:
         """Publish the heartbeat, and then read all. Another job's view raises `MismatchError`."""
         entries = self._store.read(self._writes_for(heartbeat) if heartbeat else {})
+        if heartbeat and _DETAILS + heartbeat.info.name not in entries:
+            # The others have forgotten this process while it was silent.
+            entries = self._store.read(self._writes_for(heartbeat))
         known, self._known = self._known, {}  # Records that have not changed are not decoded again.
         heartbeats = {}
 
