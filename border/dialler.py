@@ -47,6 +47,8 @@ class Dialler:
         self._find_rails, self._open_link = find_rails, open_link
         self._peers: WeakValueDictionary[int, _Peer] = WeakValueDictionary()
         self._calling: set[int] = set()
+        self._opening: set[int] = set()
+        """Those of `_calling` that have answered a probe."""
         self._answering: set[int] = set()
         self._open_networks = {own.network}
         """The hosts that this process has reached. No firewall explains a refusal by those."""
@@ -100,7 +102,7 @@ class Dialler:
         return process_id not in self._answering and not self._engine.attached(process_id)
 
     def _is_opening(self, process_id: int) -> bool:
-        return process_id in self._calling or process_id in self._answering
+        return process_id in self._opening or process_id in self._answering
 
     async def _keep_dialling(
         self, peer: PeerAddress, shared: _Peer, delay: float, may_ask: bool
@@ -137,8 +139,13 @@ class Dialler:
             return
         rails = [] if self._own.shares_memory_with(peer) else await self._find_rails(peer)
         self._open_networks.add(peer.network)
-        if self._is_free(peer.process_id):
-            with _listed(self._calling, peer.process_id):
+        if not self._is_free(peer.process_id):
+            return
+        with _listed(self._calling, peer.process_id):
+            if not rails:  # It has not been probed, so only the caller knows how long it may take.
+                await self._open_link(peer, rails)
+                return
+            with _listed(self._opening, peer.process_id):
                 async with asyncio.timeout(_OPENING_SECONDS):
                     await self._open_link(peer, rails)
 

@@ -116,6 +116,7 @@ class RdmaPort:
         self.queue_pairs = config.queue_pairs or hca.bonded_ports(gid)
         try:
             self.native = verbs().Port(hca.device, hca.number)
+            self.native.gid_index = gid.slot
         except OSError as error:
             raise self.explain(error) from error
         self.has_windows = bool(config.windows and self.native.has_windows)

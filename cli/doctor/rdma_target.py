@@ -20,7 +20,7 @@ class WriteTarget(NamedTuple):
     """A connected queue pair, and the memory that its peer may write to."""
 
     name: Sequence[int]
-    """The queue pair's number, its first packet sequence number, and its offer of ECE."""
+    """The queue pair's number and first packet sequence number."""
     address: int
     key: int
     checked_by: str
@@ -94,7 +94,7 @@ def _make_pyverbs_target(
     by_gid = peer.layer != INFINIBAND or port.native.needs_gid
     attributes.ah_attr = v.AHAttr(dlid=peer.lid, port_num=number, is_global=int(by_gid), gr=route)
     attributes.path_mtu = min(context.query_port(number).active_mtu, (peer.mtu // 256).bit_length())
-    attributes.dest_qp_num, attributes.rq_psn = name[:2]
+    attributes.dest_qp_num, attributes.rq_psn = name
     attributes.qp_access_flags = access
     attributes.pkey_index = port.config.pkey_index
     pair.to_rtr(attributes)
@@ -105,9 +105,5 @@ def _make_pyverbs_target(
         return bytes(memory.read(NBYTES, 0))
 
     return WriteTarget(
-        name=(pair.qp_num, 0, 0, 0),
-        address=memory.buf,
-        key=memory.rkey,
-        checked_by="pyverbs",
-        read=read,
+        name=(pair.qp_num, 0), address=memory.buf, key=memory.rkey, checked_by="pyverbs", read=read
     )

@@ -160,6 +160,7 @@ def _launch(
     """Returns the exit status. Whatever happens, the hosts have ended their ranks by then."""
     from hetccl.cli.run.launcher import Launcher
     from hetccl.cli.run.output import Output
+    from hetccl.engine.exhaustion import raise_descriptor_limit
 
     is_closing = False
 
@@ -175,6 +176,7 @@ def _launch(
         if number == signal.SIGINT:
             launcher.kill()
 
+    raise_descriptor_limit()  # Each host takes three.
     output = Output(labelled, on_closed)
     launcher = Launcher(job, output)
     for number in _SIGNALS:
@@ -186,7 +188,7 @@ def _launch(
         finally:
             is_closing = True
     except _Interrupted as interruption:
-        output.say(f"stopping the job, within {job.grace} s; Ctrl-C again kills it now")
+        output.say_if_read(f"stopping the job, within {job.grace} s; Ctrl-C again kills it now")
         launcher.stop()
         return 128 + int(interruption.args[0])
     finally:

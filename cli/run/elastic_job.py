@@ -19,6 +19,7 @@ from hetccl.cli.run.launcher import STANDALONE, Launcher
 from hetccl.engine.errors import HetcclError, PeerLostError
 
 _POLL_SECONDS = 0.1
+_RETURN_SECONDS = 600.0
 
 
 @dataclass
@@ -35,6 +36,8 @@ class _Replica:
     due: float | None = None
     """When it is to start again."""
     has_given_up: bool = False
+    joins: bool = False
+    """Whether it was started to join a running job, and not to found one."""
 
 
 class ElasticJob:
@@ -67,7 +70,10 @@ class ElasticJob:
                 self._restart_due()
             if not self._failures:
                 return None
-            cause, founders = first_cause(self._failures), self._available()
+            cause = first_cause(self._failures)
+            if not self._available():
+                self._await_hosts()
+            founders = self._available()
             for replica in founders:
                 if replica.due is None:  # One that is due has been counted already.
                     self._count_restart(replica)
@@ -76,6 +82,16 @@ class ElasticJob:
             self._launcher.output.say("no rank is left, so the job starts again")
             self._launcher.stop()
             time.sleep(pause_before(max(replica.restarts for replica in founders)))
+
+    def _await_hosts(self) -> None:
+        """Wait for the hosts that are lost. Once one is back, the others have little time left."""
+        deadline = time.monotonic() + _RETURN_SECONDS
+        wanted = [each for each in self._replicas if not each.has_given_up]
+        while len(self._available()) < len(wanted) and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                self._handle(self._launcher.events.get(timeout=_POLL_SECONDS))
+            if self._available():
+                deadline = min(deadline, time.monotonic() + self._launcher.job.silence)
 
     def _serve_store(self) -> str:
         """Here, since the job ends with this process anyway. Failing that, on the first host."""
@@ -132,7 +148,7 @@ class ElasticJob:
             if not self._by_host:
                 everyone = sum(len(each.settings) for each in self._replicas)
                 ranks[rank] |= {"RANK": str(rank), "WORLD_SIZE": str(everyone)}
-        replica.due, replica.exits = None, []
+        replica.due, replica.exits, replica.joins = None, [], joins
         replica.unit = self._launcher.start(
             replica.host, STANDALONE if self._by_host else (), ranks
         )
@@ -174,7 +190,9 @@ class ElasticJob:
             self._failures.clear()
             return
         cause = first_cause(failures)
-        if cause.status == os.EX_TEMPFAIL:  # The job had ended before it could join.
+        if (
+            replica.joins and cause.status == os.EX_TEMPFAIL
+        ):  # The job had ended before it could join.
             return
         self._failures.append(cause)
         self._count_restart(replica)

@@ -3,14 +3,19 @@
 import hashlib
 import importlib.metadata
 import importlib.util
+import json
 import os
 import shutil
+import subprocess
 import sys
 from typing import NamedTuple
+
+import msgspec
 
 from hetccl.border.handshake import PROTOCOL
 from hetccl.border.tcp import nics
 from hetccl.cli import processes, rank_layout
+from hetccl.engine.errors import HetcclError
 from hetccl.vendors import VENDORS, builds
 
 _DRIVER_SECONDS = 120
@@ -36,12 +41,24 @@ def release() -> str:
 
 
 def gather(script: str, kind: str) -> Facts:
-    """`kind` says what the script is: a `file`, a `module` or a `program`."""
+    """`kind` says what the script is: a `file`, a `module` or a `program`.
+
+    A new process finds them, since only that heeds the job's LD_LIBRARY_PATH and PYTHONPATH.
+    """
+    command = [sys.executable, "-P", "-m", __name__, script, kind]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise HetcclError(f"the devices cannot be counted: {last or f'status {done.returncode}'}")
+    return msgspec.convert(json.loads(done.stdout.splitlines()[-1]), Facts)
+
+
+def _gather_here(script: str, kind: str) -> Facts:
     try:
         torch = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         torch = ""
-    # A driver can hang, and its runtime must not start in a process that goes on to fork.
+    # A driver can hang.
     (devices,) = processes.in_children([rank_layout.count_devices], _DRIVER_SECONDS)
     return Facts(
         python=sys.executable,
@@ -60,7 +77,7 @@ def _digest(script: str, kind: str) -> str:
     if kind == "program":
         return kind if shutil.which(script) else ""
     if kind == "module":
-        sys.path[:0] = [os.getcwd(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        sys.path.insert(0, os.getcwd())
         package, _, _ = script.partition(".")
         return kind if package and importlib.util.find_spec(package) else ""
     try:
@@ -68,3 +85,7 @@ def _digest(script: str, kind: str) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return ""
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(_gather_here(*sys.argv[1:]))}")

@@ -36,9 +36,10 @@ class Failure(NamedTuple):
 
     @property
     def exception(self) -> str:
-        """The first line of the last exception that Python has printed, if any."""
+        """The first line of the last exception that Python has printed, if it can be the cause."""
         lines = [_RANK_PREFIX.sub("", line) for line in self.lines]
-        if _TRACEBACK not in lines:
+        # Python exits with 1 after an exception, unless a signal comes first.
+        if _TRACEBACK not in lines or 1 < self.status < 128:
             return ""
         start = len(lines) - lines[::-1].index(_TRACEBACK)
         return next((line for line in lines[start:] if line and not line.startswith(" ")), "")
@@ -61,11 +62,11 @@ def first_cause(failures: Sequence[Failure]) -> Failure:
 
     def distance_from_cause(failure: Failure) -> int:
         if not failure.is_rank:  # torchrun fails whenever a rank does.
-            return 0 if failure.verb else 2
+            return 0 if failure.verb else 3
         is_echo = bool(_ECHO.search(failure.exception or "".join(failure.lines[-1:])))
-        if failure.was_terminated and (is_echo or not failure.exception):
-            return 3
-        return 1 if is_echo and failure.status >= 0 else 0
+        if failure.was_terminated:  # It may have printed an exception that it had handled.
+            return 1 if failure.exception and not is_echo else 4
+        return 2 if is_echo and failure.status >= 0 else 0
 
     return min(failures, key=distance_from_cause)
 

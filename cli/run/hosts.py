@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import socket
 import sys
@@ -32,7 +33,7 @@ class JobHost(NamedTuple):
     def agent_command(self, ssh: Sequence[str], silence: int) -> list[str]:
         python = self.login.python
         if self._is_here():
-            return [python or sys.executable, *_AGENT]
+            return [os.path.expanduser(python) or sys.executable, *_AGENT]
         options = {
             "BatchMode": "yes",  # Many hosts cannot share one terminal for their passwords.
             "ConnectTimeout": silence,

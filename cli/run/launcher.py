@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from hetccl.topology.hostlists import fold
 
 _REPLY_SECONDS = 180.0  # A first import of torch from a shared file system can take minutes.
 _KILL_SECONDS = 25.0
+_LAST_SECONDS = 3.0
 STANDALONE = ("--standalone", "--local-addr=127.0.0.1")
 """torchrun's options for a group of one host's ranks."""
 
@@ -185,8 +187,17 @@ class Launcher:
                 connection.wait(0)
 
     def kill(self) -> None:
-        for connection in self._opened:
-            connection.send("kill")
+        """End everything now. A host that does not answer ends its ranks when it is hung up on."""
+
+        def kill_all() -> None:
+            for connection in self._opened:
+                connection.send("kill")
+            time.sleep(_LAST_SECONDS)
+            for connection in self._opened:
+                connection.wait(0)
+
+        # A signal's handler calls this, so its thread may be in the middle of a request.
+        threading.Thread(target=kill_all, daemon=True).start()
 
     def close(self) -> None:
         for connection in self._opened:

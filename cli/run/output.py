@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")  # A progress bar ends its lines with \r.
 _MAX_LINE_BYTES = 1 << 20
+_BLOCKED_SECONDS = 1.0
 _KEPT_LINES = 200
 _KEPT_BYTES = 2000
 STDOUT, STDERR = 1, 2
@@ -48,6 +49,12 @@ class Output:
     def say(self, message: str) -> None:
         with self._lock:
             self._write(STDERR, f"hetccl: {message}\n".encode(errors="backslashreplace"))
+
+    def say_if_read(self, message: str) -> None:
+        """Like `say`, but it waits only a moment for a terminal or pipe that takes no output."""
+        thread = threading.Thread(target=self.say, args=(message,), daemon=True)
+        thread.start()
+        thread.join(_BLOCKED_SECONDS)
 
     def _write(self, stream: int, data: bytes) -> None:
         try:

@@ -64,6 +64,11 @@ class _Rank:
         try:
             while process.poll() is None:
                 self._relay(pipes, streams, _POLL_MILLISECONDS if streams else 1)
+            if self._was_terminated:  # A shell dies of SIGTERM without passing it on.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGTERM)
+                    while streams:  # Whoever has sent it ends this wait, with SIGKILL.
+                        self._relay(pipes, streams, _POLL_MILLISECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -72,6 +77,8 @@ class _Rank:
                 break
         status = process.returncode
         self._tell("exited", status=status, was_terminated=self._was_terminated)
+        if self._was_terminated:  # A failure would make torchrun cut the others' grace short.
+            return 0
         return 128 - status if status < 0 else status
 
     def _relay(self, pipes: select.poll, streams: dict[int, int], milliseconds: int) -> bool:

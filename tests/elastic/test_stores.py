@@ -347,6 +347,8 @@ def guarded_etcd(tmp_path_factory):
 def test_a_job_on_etcd_with_tls_and_a_login(guarded_etcd):
     url, settings = guarded_etcd
     ranks = [rank | settings for rank in jobs.ranks_of("cpu:2")]
+    # The certificate lacks the first name, and so that server is passed over.
+    url = f"{url.replace('127.0.0.1', 'localhost')},{url.removeprefix('etcds://')}"
     assert jobs.run(ranks, _run_and_vanish, url, 30) == [(id, ((0, 1), 0, 0)) for id in (0, 1)]
 
 

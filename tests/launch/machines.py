@@ -45,9 +45,8 @@ class Machines:
         own = {"HOME": str(self.home(name)), **self.settings, **dict(settings)}
         return programs.start(command, own, **options)
 
-    def run(self, command, settings=(), **options):
-        """Runs a command on the login node."""
-        process = self.start("login", command, settings, **PIPES, **options)
+    def run(self, command, settings=(), on="login", **options):
+        process = self.start(on, command, settings, **PIPES, **options)
         return programs.finish([process], DEADLINE)[0]
 
     def daemon(self, name, command, settings=()):

@@ -89,7 +89,7 @@ def test_the_getting_started_page(cluster, tmp_path):
     assert len(commands) == 3
     commands[-1] = f"{commands[-1].strip()} --model tiny --length 16 --batch 4 --steps 3 --lr 0.01"
     _, doctor, training = outcomes = [
-        cluster.run(["bash", "-c", command], {"HETCCL_EMULATE": "1"}, cwd=tmp_path)
+        cluster.run(["bash", "-c", command], {"HETCCL_EMULATE": "1"}, on="nv01", cwd=tmp_path)
         for command in commands
     ]
     assert [each.returncode for each in outcomes] == [0] * 3, outcomes
@@ -172,6 +172,53 @@ def test_ctrl_c_asks_and_a_second_one_kills_even_a_daemon(cluster, job):
     assert not {each.info["name"] for each in psutil.process_iter(["name"]) if each.pid in left} - {
         "sshd"
     }
+
+
+def test_a_script_under_a_shell_gets_its_grace_even_while_nobody_reads(cluster, tmp_path):
+    (tmp_path / "save.py").write_text(
+        "import signal, threading, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), open('saved', 'w')))\n"
+        "print('running', flush=True)\n"
+        "threading.Thread(target=lambda: [print('x' * 999) for _ in range(10**9)]).start()\n"
+        "signal.pause()\n"
+    )
+    command = ["hetccl", "run", "--hosts", "nv01", "--elastic", "--no-python", "bash", "-c"]
+    with cluster.start("login", [*command, "python save.py; true"], cwd=tmp_path, **PIPES) as run:
+        read_until(run.stdout, "running")
+        run.terminate()
+        try:
+            until((tmp_path / "saved").exists)
+        finally:
+            run.kill()
+    until(lambda: is_idle(cluster))
+
+
+def test_a_handled_exception_is_not_the_cause(job):
+    script = """
+import logging
+try:
+    raise TimeoutError("download")
+except TimeoutError:
+    logging.exception("retrying")
+if rank:
+    print("the loss is NaN", file=sys.stderr)
+    sys.exit(3)
+time.sleep(1000)
+"""
+    outcome = finish(job(script, hosts="nv01\namd01\n"))
+    assert outcome.returncode == 3
+    assert outcome.stderr.endswith("rank 1 on amd01 exited with status 3: the loss is NaN\n")
+
+
+def test_an_elastic_job_waits_for_its_only_host(job, tmp_path):
+    script = 'again = os.path.exists("again")\nprint("running")\ntime.sleep(0 if again else 1000)'
+    process = job(script, "--elastic", hosts="amd01\n")
+    read_until(process.stdout, "running")
+    (client,) = psutil.Process(process.pid).children()
+    (tmp_path / "again").touch()
+    client.kill()
+    outcome = finish(process)
+    assert outcome.returncode == 0 and "running" in outcome.stdout, outcome.stderr
 
 
 def test_a_host_that_is_cut_off_ends_the_job_on_both_sides(cluster, job):
@@ -283,6 +330,8 @@ while not os.path.exists("gave up"):
 def test_an_elastic_job_that_always_fails_gives_up(job):
     outcome = finish(job("sys.exit(7)", "--elastic", "--max-restarts", "1"))
     assert outcome.returncode == 7 and outcome.stderr.count("Going on without it") == 3
+    # A late joiner exits with this status too.
+    assert finish(job("sys.exit(75)", "--elastic", "--max-restarts", "0")).returncode == 75
 
 
 def test_each_host_can_be_a_replica_with_a_group_of_its_own(job):

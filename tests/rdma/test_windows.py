@@ -12,10 +12,10 @@ from hetccl.engine._native import Cause
 
 pytestmark = pytest.mark.rdma
 
-FRAME = struct.Struct("<II9Q")  # As in test_wire.py.
+FRAME = struct.Struct("<II9QII")  # As in test_wire.py.
 OFFER, GRANT, ACK, RECEIPT, FAILURE, RENEW = 1, 2, 4, 7, 15, 17
 # Generation; working rails; pairs a rail; the data pairs out, and in; the control pairs.
-RENEWAL = struct.Struct("<Q2I128I128I32I")
+RENEWAL = struct.Struct("<Q2I256I256I64I")
 GRANTED = struct.Struct("<3Q2I64I")  # Generation, offset, address, bytes, slot, keys.
 GROUP, PEER, NBYTES, DIGEST = 7, 1, 5000, 0xCBF29CE484222325
 
@@ -42,9 +42,9 @@ class Peer:
         """Returns the generation."""
         self.pair, port = verbs().Probe(self.port.native), self.port
         generation, _, _, *names = RENEWAL.unpack(self.expect(RENEW))
-        self.pair.connect(port.path_to(port.info, timeout=14, retries=2), names[128:130])
-        data_pairs = [*self.pair.name, *[0] * 126]
-        renewal = RENEWAL.pack(generation, 1, 1, *data_pairs, *data_pairs, *data_pairs[:32])
+        self.pair.connect(port.path_to(port.info, timeout=14, retries=2), names[256:258])
+        data_pairs = [*self.pair.name, *[0] * 254]
+        renewal = RENEWAL.pack(generation, 1, 1, *data_pairs, *data_pairs, *data_pairs[:64])
         self.say(RENEW, GROUP, renewal)
         return generation
 
@@ -58,7 +58,7 @@ class Peer:
         _, _, self.address, _, _, self.key, *_ = GRANTED.unpack(self.expect(GRANT))
 
     def say(self, kind, group, payload=b""):
-        fields = (group, 0, 1 << 63, 0, DIGEST, NBYTES, NBYTES, self.position, 0)
+        fields = (group, 0, 1 << 63, 0, DIGEST, NBYTES, NBYTES, self.position, 0, 0, 0)
         self.control.sendall(frame := FRAME.pack(kind, len(payload), *fields) + payload)
         self.position += len(frame)
 

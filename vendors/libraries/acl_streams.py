@@ -22,6 +22,7 @@ from hetccl.vendors.replay import address_of
 if TYPE_CHECKING:
     from hetccl.vendors.libraries.acl import Acl
 
+_ABORT_AGAIN_SECONDS = 0.1
 _FLAG_BYTES = 8
 _FLAG_LIMIT = 2**48  # A callback's one argument holds both the flag and the value.
 
@@ -71,8 +72,12 @@ class AclStreams:
         own = self._own[stream]
         self._runtime.use_device(own.device)
         self._api("aclrtStreamAbort", stream)
-        with own.lock:  # What was recorded during the abort may have been dropped too.
-            _native.Flag.at(own.counter).value = own.recorded
+        # A caller may have filled the stream again, and be blocked on it with the lock.
+        while not own.lock.acquire(timeout=_ABORT_AGAIN_SECONDS):
+            self._api("aclrtStreamAbort", stream)
+        # What was recorded during the abort may have been dropped too.
+        _native.Flag.at(own.counter).value = own.recorded
+        own.lock.release()
 
     def record(self, event: int, stream: int) -> None:
         self._api("aclrtRecordEvent", event, stream)

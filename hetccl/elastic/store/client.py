@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from hetccl.elastic.store import credentials
-from hetccl.engine.errors import UsageError
+from hetccl.engine.errors import MismatchError, UsageError
 
 PATH = "/v3/kv/txn"
 _LOGIN_PATH = "/v3/auth/authenticate"
@@ -111,6 +111,7 @@ class StoreClient:
 
     def _request(self, transaction: object) -> Any:
         """Send a transaction, to each server in turn until one answers."""
+        refusals = []
         for _ in range(len(self._servers)):
             server = self._servers[0]
             try:
@@ -120,11 +121,12 @@ class StoreClient:
                 credentials.check_refusal(f"{server.host}:{server.port}", body)
                 problem = f"it answered {status} {body[:200]!r}"
             except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
-                server.close()
-                credentials.check_tls_failure(f"{server.host}:{server.port}", error)
+                refusals.append(credentials.tls_refusal(f"{server.host}:{server.port}", error))
                 problem = str(error) or type(error).__name__
             server.close()
             self._servers.rotate(-1)
+        if all(refusals) and len(refusals) == len(self._servers):
+            raise MismatchError(refusals[0])
         raise ConnectionError(f"{server.host}:{server.port}: {problem}")
 
     def _post_logged_in(

@@ -49,15 +49,16 @@ def check_refusal(server: str, answer: bytes) -> None:
             raise MismatchError(f"refused: etcd at {server} says {words.decode()!r}; {fix}")
 
 
-def check_tls_failure(server: str, error: Exception) -> None:
-    """Raise if no further attempt can go better."""
+def tls_refusal(server: str, error: Exception) -> str:
+    """Say why no further attempt on that server can go better. It is empty if one may."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        raise MismatchError(
+        return (
             f"refused: the certificate of etcd at {server} is not trusted "
             f"({error.verify_message}); set HETCCL_ETCD_CACERT, and use a name that it has"
-        ) from error
+        )
     if isinstance(error, ssl.SSLError) and "ALERT" in (error.reason or ""):
-        raise MismatchError(
+        return (
             f"refused: etcd at {server} has ended the TLS handshake ({error.reason}); set "
             "HETCCL_ETCD_CERT and HETCCL_ETCD_KEY to a client certificate that it trusts"
-        ) from error
+        )
+    return ""
