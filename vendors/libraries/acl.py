@@ -70,7 +70,7 @@ class Acl(Runtime):
 
     def __init__(self, api: Binding) -> None:
         self._api = api
-        self._streams = AclStreams(api, self, CONSTANTS["ACL_CALLBACK_BLOCK"])
+        self._streams = AclStreams(api, self, self.current_device, CONSTANTS["ACL_CALLBACK_BLOCK"])
         self._mappings: list[mmap.mmap] = []
         api.explain = lambda code: self.recent_error()
         code = api.functions["aclInit"](None)

@@ -9,18 +9,16 @@ Streams reach flags through callbacks, since `aclrtValueWait` is documented only
 """
 
 import threading
+from collections.abc import Callable
 from ctypes import c_void_p
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING
 
 from hetccl.engine import _native
 from hetccl.engine.errors import VendorError
+from hetccl.vendors.base import Runtime
 from hetccl.vendors.loader import Binding
 from hetccl.vendors.replay import address_of
-
-if TYPE_CHECKING:
-    from hetccl.vendors.libraries.acl import Acl
 
 _ABORT_AGAIN_SECONDS = 0.1
 _FLAG_BYTES = 8
@@ -49,7 +47,14 @@ class _Helper:
 class AclStreams:
     """The calls of `Runtime` that order a stream. They are not recorded for a replay."""
 
-    def __init__(self, api: Binding, runtime: "Acl", blocking_callback: int) -> None:
+    def __init__(
+        self,
+        api: Binding,
+        runtime: Runtime,
+        current_device: Callable[[], int],
+        blocking_callback: int,
+    ) -> None:
+        self._current_device = current_device
         self._api, self._runtime, self._blocking = api, runtime, blocking_callback
         self._own: dict[int, _OwnStream] = {}
         self._helpers: dict[int, _Helper] = {}
@@ -65,7 +70,7 @@ class AclStreams:
         stream = self._api.fetch("aclrtCreateStream", c_void_p)
         counter = self._runtime.allocate_pinned(_FLAG_BYTES)
         _native.Flag.at(counter).value = 0
-        self._own[stream] = _OwnStream(self._runtime.current_device(), counter)
+        self._own[stream] = _OwnStream(self._current_device(), counter)
         return stream
 
     def abort(self, stream: int) -> None:
