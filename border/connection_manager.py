@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hetccl.border import handshake, messages, reconnect, streams
+from hetccl.border import dial_errors, handshake, messages, reconnect, streams
 from hetccl.border.address import PeerAddress
 from hetccl.border.dialler import Dialler
 from hetccl.border.handshake import Role
@@ -44,7 +44,7 @@ class TransportChoice(NamedTuple):
     """How this end's data gets to an RDMA NIC, and why."""
 
 
-class RdmaRequired(handshake.Refused):
+class RdmaRequired(dial_errors.Refused):
     """An end has `HETCCL_TRANSPORT=rdma`, but RDMA does not reach from one end to the other."""
 
 
@@ -311,7 +311,7 @@ class ConnectionManager:
 
 def has_answered(error: BaseException) -> bool:
     """Whether a dial that failed has still shown that the peer is alive."""
-    return isinstance(error, RdmaRequired | BlackHole | handshake.PeerOutOfFiles)
+    return isinstance(error, RdmaRequired | BlackHole | dial_errors.PeerOutOfFiles)
 
 
 def explain_failure(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from hetccl.border.address import PeerAddress
 from hetccl.border.callbacks import Callbacks
-from hetccl.border.handshake import Refused
+from hetccl.border.dial_errors import Refused
 from hetccl.border.links import Links
 from hetccl.border.tcp.mtu import BlackHole
 from hetccl.border.tcp.rails import Rail

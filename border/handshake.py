@@ -11,6 +11,7 @@ import socket
 import struct
 from enum import IntEnum
 
+from hetccl.border.dial_errors import HungUp, OtherSecret, PeerOutOfFiles, Refused
 from hetccl.border.tcp import delay, mtu
 
 PROTOCOL = 5
@@ -47,22 +48,6 @@ class Role(IntEnum):
     """Measures a rail. Only `hetccl doctor` answers."""
     DIAGNOSIS = 16
     """Asks for the process's record, or asks for or delivers the verdict on a timeout."""
-
-
-class Refused(ConnectionRefusedError):
-    """The other end is not who it should be."""
-
-
-class OtherSecret(Refused):
-    """The other end speaks the protocol, but has another key."""
-
-
-class HungUp(ConnectionResetError):
-    """The other end closed the connection. A busy listener may do so, so this proves no death."""
-
-
-class PeerOutOfFiles(Refused):
-    """The other end is alive, but cannot take another connection."""
 
 
 def make_key(secret: str, token: str) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hetccl.border import handshake
+from hetccl.border import dial_errors, handshake
 
 MALFORMED_MESSAGE_ERRORS = (
     ArithmeticError,
@@ -58,11 +58,11 @@ async def send(sock: socket.socket, message: object, framing: Framing = SHORT_FR
 
 
 async def receive(sock: socket.socket, framing: Framing = SHORT_FRAMING) -> Any:
-    """Read one message. Raises `handshake.Refused` if it is too long, or the peer hangs up."""
+    """Read one message. Raises `dial_errors.Refused` if it is too long, or the peer hangs up."""
     header = await handshake.read(sock, framing.length.size)
     (length,) = framing.length.unpack(header)
     if length > framing.max_bytes:
-        raise handshake.Refused(f"its message is over {framing.max_bytes >> 20} MiB")
+        raise dial_errors.Refused(f"its message is over {framing.max_bytes >> 20} MiB")
     return decode(await handshake.read(sock, length))
 
 

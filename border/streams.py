@@ -15,7 +15,7 @@ import struct
 from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import islice
 
-from hetccl.border import handshake
+from hetccl.border import dial_errors, handshake
 from hetccl.border.address import PeerAddress
 from hetccl.border.handshake import Role
 from hetccl.border.listener import Listener
@@ -123,7 +123,7 @@ async def handing_over(
     lifelines = 0 if is_local else _LIFELINES
     has_stripes = all(count > (2 if at < lifelines else 1) for at, count in enumerate(counts))
     if sum(counts) != len(socks) or max(numbered) >= len(socks) or not has_stripes:
-        raise handshake.HungUp("some of its connections never came")
+        raise dial_errors.HungUp("some of its connections never came")
     with contextlib.ExitStack() as cleanup:
         if is_local:
             if dialled:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from hetccl.border.handshake import Refused
+from hetccl.border.dial_errors import Refused
 from hetccl.border.tcp.delay import LONG_ROUND_TRIP, sockets_to_fill
 from hetccl.border.tcp.mtu import BlackHole
 from hetccl.border.tcp.nics import GBPS_A_RANK, Interface

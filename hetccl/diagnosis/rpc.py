@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from hetccl.border import handshake, messages
+from hetccl.border import dial_errors, handshake, messages
 from hetccl.border.address import PeerAddress
 from hetccl.border.handshake import Role
 from hetccl.border.tcp.nics import network_id
@@ -103,10 +103,10 @@ class RpcClient:
                 await handshake.dial(
                     sock, key, self._process_id, address.process_id, Role.DIAGNOSIS
                 )
-            except handshake.OtherSecret:
+            except dial_errors.OtherSecret:
                 reasons.discard(SilenceReason.FROZEN)
                 reasons.add(SilenceReason.REFUSED)
-            except (handshake.Refused, ConnectionResetError, BrokenPipeError):
+            except (dial_errors.Refused, ConnectionResetError, BrokenPipeError):
                 reasons.discard(SilenceReason.FROZEN)  # Another program has the port.
                 reasons.add(SilenceReason.GONE)
             except ConnectionError:
