@@ -69,7 +69,8 @@ def test_diagnosis_records(tmp_path):
         formats.save(record, tmp_path)
     again = {path.name: json.loads(path.read_text()) for path in tmp_path.iterdir()}
     for record in again.values():
-        del record["pid"]  # Added since.
+        for rail in record["rails"]:
+            assert rail.pop("corrupted") == 0  # Added since.
     assert len(again) == 3 and again == {name: stored(f"records/{name}") for name in again}
 
 
