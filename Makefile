@@ -86,7 +86,7 @@ test-other-torch: install
 	$(OTHER)/bin/python $(SUITE)/run.py $(SUITE)/3-ranks.txt nvidia:2,amd:1 --ask
 
 # The tests on CUDA tensors, with streams that run at once (0) and on 1 or 4 hardware queues.
-test-cuda: test-cuda-suite test-cuda-queues-0 test-cuda-queues-1 test-cuda-queues-4
+test-cuda: test-cuda-queues-1 test-cuda-queues-0 test-cuda-suite test-cuda-queues-4
 
 # Scripts that were written for NCCL, on CUDA tensors.
 test-unedited: install-cuda build/frameworks/fetched

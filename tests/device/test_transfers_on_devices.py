@@ -329,4 +329,4 @@ def _receive_first(job):
 
 
 def test_on_ascend_a_stream_that_waits_does_not_hold_up_the_others():
-    run("ascend:2", _receive_first, deadline=60)
+    run([rank | MANY_QUEUES for rank in ranks_of("ascend:2")], _receive_first, deadline=60)

@@ -28,7 +28,9 @@ dist.destroy_process_group()
     [("1", [*["hetccl"] * 3, "cuda:hetccl,cpu:gloo", "gloo"]), ("", ["undefined", "gloo"])],
 )
 def test_nccl_means_hetccl_only_when_told(setting, backends):
-    ranks = [rank | {"HETCCL_REPLACE_NCCL": setting} for rank in ranks_of("nvidia,amd")]
+    # Where it sees a GPU, torch's own default takes no host tensors.
+    settings = {"HETCCL_REPLACE_NCCL": setting, "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [rank | settings for rank in ranks_of("nvidia,amd")]
     outcomes = by_hand(ranks, ["-c", EVERY_NAME])
     for each in outcomes:
         assert each.stdout.splitlines() == [f"{name} 3" for name in backends], each.stderr
