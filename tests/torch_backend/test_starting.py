@@ -30,7 +30,7 @@ dist.destroy_process_group()
 def test_nccl_means_hetccl_only_when_told(setting, backends):
     # Where it sees a GPU, torch's own default takes no host tensors.
     settings = {"HETCCL_REPLACE_NCCL": setting, "CUDA_VISIBLE_DEVICES": ""}
-    ranks = [rank | settings for rank in ranks_of("nvidia,amd")]
+    ranks = [rank | settings for rank in ranks_of("cpu:2")]
     outcomes = by_hand(ranks, ["-c", EVERY_NAME])
     for each in outcomes:
         assert each.stdout.splitlines() == [f"{name} 3" for name in backends], each.stderr
