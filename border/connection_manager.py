@@ -99,9 +99,8 @@ class ConnectionManager:
 
     def dial(self, peer: PeerAddress, seconds: float, delay: float = 0) -> "Future[None]":
         """Link to a peer in the background, unless there is a link. May end in `OSError`."""
-        may_ask = (
-            peer.process_id not in self.choices
-        )  # One that had a link has died, if it refuses.
+        # A peer that once had a link, and now refuses, has died.
+        may_ask = peer.process_id not in self.choices
         return self.listener.run(self.dialler.link(peer, seconds, delay, may_ask))
 
     def fetch(self, peer: PeerAddress, name: int, seconds: float) -> "Future[int]":

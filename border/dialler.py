@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from weakref import WeakValueDictionary
 
 from hetccl.border.address import PeerAddress
-from hetccl.border.callbacks import Callbacks
+from hetccl.border.dial_back import DialBackRequests
 from hetccl.border.dial_errors import Refused
 from hetccl.border.links import Links
 from hetccl.border.tcp.mtu import BlackHole
@@ -17,7 +17,7 @@ from hetccl.engine.exhaustion import explain_exhaustion
 
 _RETRY_SECONDS = 0.02
 _OUTAGE_RETRY_SECONDS = 0.2
-_CALLBACK_SECONDS = 3.0  # A peer that was asked to dial has this long, and is then asked again.
+_DIAL_BACK_SECONDS = 3.0  # A peer that was asked to dial has this long, and is then asked again.
 _OPENING_SECONDS = 30.0
 
 
@@ -52,7 +52,7 @@ class Dialler:
         self._answering: set[int] = set()
         self._open_networks = {own.network}
         """The hosts that this process has reached. No firewall explains a refusal by those."""
-        self._callbacks = Callbacks(links, own, self._call_back)
+        self._dial_back_requests = DialBackRequests(links, own, self._dial_back)
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def link(self, peer: PeerAddress, seconds: float, delay: float, may_ask: bool) -> None:
@@ -123,11 +123,11 @@ class Dialler:
                     if may_be_firewall and not black_holes:
                         if asked_at is None:  # A dial that was dropped has used up all the time.
                             deadline = max(
-                                deadline, now + min(_CALLBACK_SECONDS, self.outage_seconds)
+                                deadline, now + min(_DIAL_BACK_SECONDS, self.outage_seconds)
                             )
-                        if asked_at is None or now > asked_at + _CALLBACK_SECONDS:
+                        if asked_at is None or now > asked_at + _DIAL_BACK_SECONDS:
                             asked_at = now
-                            self._callbacks.request(peer)
+                            self._dial_back_requests.request(peer)
                     if now > deadline and not self._is_opening(peer.process_id):
                         raise
                     await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
@@ -149,7 +149,7 @@ class Dialler:
                 async with asyncio.timeout(_OPENING_SECONDS):
                     await self._open_link(peer, rails)
 
-    def _call_back(self, peer: PeerAddress) -> None:
+    def _dial_back(self, peer: PeerAddress) -> None:
         async def call() -> None:
             with contextlib.suppress(OSError):  # The peer, which needs the link, will say so.
                 await self.link(peer, self.outage_seconds, delay=0, may_ask=False)

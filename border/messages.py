@@ -58,7 +58,7 @@ async def send(sock: socket.socket, message: object, framing: Framing = SHORT_FR
 
 
 async def receive(sock: socket.socket, framing: Framing = SHORT_FRAMING) -> Any:
-    """Read one message. Raises `dial_errors.Refused` if it is too long, or the peer hangs up."""
+    """Read one message. Raises `Refused` if it is too long, and `HungUp` if the peer hangs up."""
     header = await handshake.read(sock, framing.length.size)
     (length,) = framing.length.unpack(header)
     if length > framing.max_bytes:

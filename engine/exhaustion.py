@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import resource
 from collections.abc import Iterator
@@ -57,6 +58,11 @@ def explain_exhaustion(error: BaseException) -> str:
     return ""
 
 
-def _limit(kind: int, unit: int = 1) -> str:
+def soft_limit(kind: int) -> float:
     soft, _ = resource.getrlimit(kind)
-    return "unlimited" if soft == resource.RLIM_INFINITY else str(soft // unit)
+    return math.inf if soft == resource.RLIM_INFINITY else soft
+
+
+def _limit(kind: int, unit: int = 1) -> str:
+    soft = soft_limit(kind)
+    return "unlimited" if soft == math.inf else str(soft // unit)

@@ -209,8 +209,10 @@ class Rdma:
             _log.warning("%s: %s", outcome, self._causes())
         # Staging that was asked for, or that nothing can fix, needs no warning.
         staged = [self.staged.get(name) for name in self._non_spare_ports()]
-        is_wanted = any(port.config.direct_within is Distance.LOC for port in self.ports.values())
-        if why := next((why for why in staged if why and why.fix and not is_wanted), None):
+        wants_staging = any(
+            port.config.direct_within is Distance.LOC for port in self.ports.values()
+        )
+        if why := next((why for why in staged if why and why.fix and not wants_staging), None):
             _log.warning("RDMA is slower, as it goes through host memory: %s", why)
 
     def transport_over(self, rails: PortPairs) -> Transport:

@@ -15,7 +15,7 @@ from hetccl.engine.exhaustion import explain_exhaustion
 
 _CONNECT_SECONDS = 10.0
 _STRAGGLER_SECONDS = 0.5  # Once one path has answered, the others have this long to.
-_GBPS_A_SOCKET = 10.0  # Clouds limit one flow to about this.
+GBPS_A_SOCKET = 10.0  # Clouds limit one flow to about this.
 _MAX_SOCKETS = 8  # For data, on a rail and on a short link. One process cannot fill more.
 
 
@@ -54,7 +54,7 @@ class Rail(NamedTuple):
     @property
     def sockets(self) -> int:
         """The number of data sockets needed to fill this rail."""
-        for_rate = math.ceil(self.gbps / _GBPS_A_SOCKET)
+        for_rate = math.ceil(self.gbps / GBPS_A_SOCKET)
         for_delay = sockets_to_fill(self.gbps, self.round_trip)
         return min(self.max_sockets, max(for_rate, for_delay))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hetccl.border import pci
 from hetccl.cli.doctor.findings import Finding, Severity
+from hetccl.engine.exhaustion import soft_limit
 
 _MIN_OPEN_FILES = 4096  # A link takes up to about 20, and an all-to-all has one to every rank.
 _MIN_THREADS = 1024
@@ -16,12 +17,13 @@ _PIDS_LIMIT = Path("fs/cgroup/pids.max")
 
 def check_limits(has_rdma: bool) -> Iterator[Finding]:
     """The soft limit on open files has been raised to the hard one by now, as in a job."""
-    files, locked = _limit(resource.RLIMIT_NOFILE), _limit(resource.RLIMIT_MEMLOCK)
+    files, locked = soft_limit(resource.RLIMIT_NOFILE), soft_limit(resource.RLIMIT_MEMLOCK)
     of_container = pci.read(pci.SYSFS / _PIDS_LIMIT)
     threads = min(
-        _limit(resource.RLIMIT_NPROC), int(of_container) if of_container.isdecimal() else math.inf
+        soft_limit(resource.RLIMIT_NPROC),
+        int(of_container) if of_container.isdecimal() else math.inf,
     )
-    address_space = _limit(resource.RLIMIT_AS)
+    address_space = soft_limit(resource.RLIMIT_AS)
     if files < _MIN_OPEN_FILES:
         text = f"a process may have {files} open files, which a large job passes"
         fix = "raise `ulimit -Hn`, or a container's --ulimit nofile, to 65536"
@@ -40,8 +42,3 @@ def check_limits(has_rdma: bool) -> Iterator[Finding]:
             f"a process has {address_space / 2**30:.3g} GiB of addresses, and drivers reserve more"
         )
         yield Finding(Severity.WARN, "limits", text, "run `ulimit -v unlimited`")
-
-
-def _limit(kind: int) -> float:
-    soft, _ = resource.getrlimit(kind)
-    return math.inf if soft == resource.RLIM_INFINITY else soft

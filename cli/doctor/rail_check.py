@@ -16,7 +16,7 @@ from hetccl.border.address import PeerAddress
 from hetccl.border.connection_manager import ConnectionManager, explain_failure, has_answered
 from hetccl.border.handshake import Role
 from hetccl.border.rdma.ports import PortInfo, RdmaPort, Unusable, verbs
-from hetccl.border.tcp.rails import Rail, error_text
+from hetccl.border.tcp.rails import GBPS_A_SOCKET, Rail, error_text
 from hetccl.cli.doctor.findings import Finding, Severity, finding_from_problem
 from hetccl.cli.doctor.rdma_target import NBYTES, RegisteredBuffer, import_pyverbs, make_target
 from hetccl.device.buffers import Buffers
@@ -25,8 +25,8 @@ _TEST_SECONDS = 0.2
 _TIMEOUT_SECONDS = 20.0
 _SLOW_FRACTION = 0.5
 """A rail that reaches less than this fraction of its port's rate gets a warning."""
-_SOCKET_GBPS, _SLOW_SOCKET_FRACTION = 10.0, 0.2
-"""One socket need not fill a fast NIC, so a TCP rail is held to a part of this rate at most."""
+_SLOW_SOCKET_FRACTION = 0.2
+"""A TCP rail gets a warning below this fraction of what one socket should reach on its NIC."""
 _FIX_FOR_WRONG_DATA = "replace the cable or NIC if it recurs, and keep jobs off this host"
 
 
@@ -120,7 +120,7 @@ class RailTester:
                 )
         gbps = _gbps(writes, time.perf_counter() - start)
         text = f"{gbps:.3g} Gb/s on one socket, from Python"
-        if rail.local_nic != "lo" and gbps < _SLOW_SOCKET_FRACTION * min(rail.gbps, _SOCKET_GBPS):
+        if rail.local_nic != "lo" and gbps < _SLOW_SOCKET_FRACTION * min(rail.gbps, GBPS_A_SOCKET):
             fix = "look for a slow switch port, shaping or other traffic, or set HETCCL_NIC_GBPS"
             text += f", far below the NICs' {rail.gbps:g}"
             return Finding(Severity.WARN, subject, text, fix, gbps)

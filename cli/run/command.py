@@ -39,7 +39,7 @@ _ENV_HELP = "NAME=VALUE, or NAME for its value here. HETCCL_* and NCCL_* are alw
 _RESTARTS_HELP = "Of the job, or with --elastic, of each rank. [default: 0, or 5 with --elastic]"
 _ELASTIC_HELP = "Serve a store, name it in HETCCL_STORE, and restart only the ranks that fail."
 _REPLICA_HELP = "With --elastic: what restarts as one. A host's ranks get a torchrun of their own."
-_SILENCE_HELP = "Seconds after which a host and this terminal give each other up."
+_SILENCE_HELP = "Seconds without a heartbeat after which a host counts as lost."
 
 
 class Replica(StrEnum):

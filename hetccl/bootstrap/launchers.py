@@ -141,7 +141,8 @@ def _is_srun_with_pmi() -> bool:
 def _first_mpi_host(launcher: _Launcher) -> str:
     if settings.integer(launcher.local_size) == settings.integer(launcher.size):
         return "127.0.0.1"
-    return _first_of("SLURM_JOB_NODELIST")  # mpirun fills an allocation in order.
+    allocation = hostlists.expand(os.environ.get("SLURM_JOB_NODELIST", "").strip())
+    return allocation[0] if allocation else ""  # mpirun fills it in order.
 
 
 def _mpi_port() -> int | None:
@@ -159,10 +160,6 @@ def _first_slurm_host() -> str:
         if in_step := [node for node in hostlists.expand(nodes) if node in step]:
             return in_step[0]
     return step[0]
-
-
-def _first_of(name: str) -> str:
-    return next(iter(hostlists.expand(os.environ.get(name, "").strip())), "")
 
 
 def _port_for(job: int) -> int:

@@ -121,11 +121,12 @@ class StoreClient:
                 credentials.check_refusal(f"{server.host}:{server.port}", body)
                 problem = f"it answered {status} {body[:200]!r}"
             except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
-                refusals.append(credentials.tls_refusal(f"{server.host}:{server.port}", error))
+                if refusal := credentials.tls_refusal(f"{server.host}:{server.port}", error):
+                    refusals.append(refusal)
                 problem = str(error) or type(error).__name__
             server.close()
             self._servers.rotate(-1)
-        if all(refusals) and len(refusals) == len(self._servers):
+        if len(refusals) == len(self._servers):
             raise MismatchError(refusals[0])
         raise ConnectionError(f"{server.host}:{server.port}: {problem}")
 

@@ -18,7 +18,7 @@ _MEMORY_SECONDS = 10.0
 _MAX_REMEMBERED = 2048  # So that all who miss a dead host cannot swamp the links.
 
 
-class Callbacks:
+class DialBackRequests:
     """Sends, passes on and obeys those requests, on the listener's thread."""
 
     def __init__(
