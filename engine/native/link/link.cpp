@@ -105,6 +105,7 @@ void Link::post(Frame frame, std::span<const char> payload) {
 void Link::cut(std::string_view why) {
   if (std::exchange(is_cut_, true)) return;
   fault_ = why;
+  rail_set_.abandon_failed();
   post({FrameType::hang_up}, why);
 }
 

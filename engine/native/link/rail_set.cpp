@@ -50,6 +50,13 @@ bool RailSet::check(bool with_liveness) {
   return changed;
 }
 
+void RailSet::abandon_failed() {
+  for (size_t at = 0; at < connections_.size(); ++at) {
+    if (rails_[at].fault.empty()) continue;
+    for (Stream* stream : connections_[at].streams) stream->abandon();
+  }
+}
+
 bool RailSet::all_ended() const {
   return std::ranges::all_of(connections_, [](const Connections& each) {
     return std::ranges::all_of(each.streams, &Stream::ended);

@@ -26,6 +26,9 @@ class RailSet {
 
   bool check(bool with_liveness);  // Returns whether a rail has failed, or works again.
   bool peer_has_gone() const { return peer_has_gone_; }
+  // Has the failed rails' connections end in a reset. A path that still works one way would
+  // otherwise carry a lifeline's orderly end, which the peer takes for this process's death.
+  void abandon_failed();
   bool all_ended() const;
   bool has_fault() const;
 
