@@ -18,6 +18,7 @@ BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name C
 
 .PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
 .PHONY: compare test-elastic benchmarks-elastic test-ray test-launch test-unedited
+.PHONY: test-replication test-integrations
 .PHONY: test-sanitized test-long test-address test-thread test-fuzz test-soak test-release
 .PHONY: install-cuda test-cuda test-cuda-suite
 .PHONY: test-torch test-other-torch test-rdma benchmarks-gpu gpu-build gpu-wheels
@@ -58,6 +59,14 @@ test-training: .venv/examples
 test-elastic: .venv/examples
 	$(BIN)/pytest -q $(SIMULATION) & \
 	  $(BIN)/pytest -q tests/elastic --ignore $(SIMULATION); real=$$?; wait $$! && exit $$real
+
+test-replication: install
+	$(BIN)/pytest -q tests/replication
+
+# Lightning, transformers' Trainer and torchft, each through a death and a join.
+test-integrations: .venv/examples build/frameworks/fetched build/torchft/fetched
+	TORCHFT_USE_OTEL=false PYTHONPATH=$(CURDIR)/build/frameworks:$(CURDIR)/build/torchft \
+	  $(BIN)/pytest -q tests/integrations
 
 # Needs root, sshd and Slurm's daemons.
 test-launch: .venv/examples build/mpi/openmpi/fetched
@@ -167,9 +176,12 @@ build/mpi/%/fetched: | .venv/created
 	$(BIN)/pip install --quiet matplotlib
 	touch $@
 
-benchmarks-elastic: install build/torchft/fetched
+benchmarks-elastic: .venv/examples build/torchft/fetched
+	$(BIN)/python benchmarks/replicas.py
+	$(BIN)/python benchmarks/many_members.py
 	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/chaos.py sums 100
+	$(BIN)/python benchmarks/chaos.py training
 	TORCHFT_USE_OTEL=false PYTHONPATH=build/torchft $(BIN)/python benchmarks/goodput.py
 
 # Outside the environment, and without its dependency on torch.

@@ -1,6 +1,6 @@
-"""Random faults on real processes, each in a network namespace. Arguments: FAULTS and SEED.
+"""Random faults on real processes, each in a network namespace. Arguments: WORK, FAULTS and SEED.
 
-It fails on a hang, a disagreement, a wrong sum, a wrong state after a join, or a leak.
+WORK is `sums` or `training`. It fails on a hang, a disagreement, a wrong result or a leak.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import random
 import signal
 import sys
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -19,44 +18,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+from chaos_work import WORK, Work
 from harness.hosts import Host
 from harness.layouts import RankSpec, parse_layout
 from harness.switch import STORE, Switch, switch
 
-import hetccl
 from hetccl.cli.processes import ForkedChild
-from hetccl.elastic import LeftOutError
 
 RANKS = parse_layout("nvidia:2,amd:2,cpu:1")
 TIMEOUT = 15.0  # So the heartbeat timeout is 1.5 s.
 HANG_SECONDS = 60.0
-WEIGHTS = {"kill": 50, "kill two": 10, "drain": 15, "stop": 15, "unplug": 9, "separate": 1}
+WEIGHTS = {
+    "kill": 45, "kill two": 10, "drain": 12, "stop": 15, "unplug": 9, "separate": 1,
+    "restart the store": 5, "restart the store and kill": 3,
+}
 
 
-def input_of(member: int, step: int) -> np.ndarray[Any, Any]:
-    count = (1, 1000, 100_000)[step % 3]
-    return ((np.arange(count) * (member + 2) + step) % 1009).astype(np.float32)
-
-
-def member_main(host: Host, rank: RankSpec, pipe: Connection) -> None:
-    """Runs one member. Its state is a checksum of all results, so a missed one always shows."""
+def member_main(work: Work, host: Host, rank: RankSpec, pipe: Connection) -> None:
     host.enter()
     os.environ.update(rank.emulated_settings(), HETCCL_SOCKET_IFNAME="rail0")
     logging.getLogger("hetccl").setLevel(logging.ERROR)
-    chain = np.zeros(1, np.int64)
-    group = hetccl.ElasticGroup(
-        STORE, initial_ranks=len(RANKS), timeout=TIMEOUT, state={"c": chain}
-    )
-    with group:
-        while True:
-            with contextlib.suppress(LeftOutError):
-                x = input_of(group.id, group.steps)
-                result = group.all_reduce(x)
-                expected = sum(input_of(member, result.step) for member in result.contributors)
-                chain[0] = zlib.crc32(x.data, int(chain[0]))
-                outcome = result.contributors, result.epoch, int(chain[0])
-                pipe.send((result.step, outcome, np.array_equal(x, expected)))
-                time.sleep(0.002)
+    work.run(pipe.send, store=STORE, initial_ranks=len(RANKS), timeout=TIMEOUT)
 
 
 class Usage(NamedTuple):
@@ -72,8 +54,9 @@ class Chaos:
     The member on host 0 is never ended, so that a leak has time to show in it.
     """
 
-    def __init__(self, network: Switch, seed: int) -> None:
-        self.network = network
+    def __init__(self, work: Work, network: Switch, seed: int) -> None:
+        self.work, self.network = work, network
+        self.store = network.start_store()
         self.rng = random.Random(seed)
         self.outcomes: dict[int, Any] = {}
         self.members: dict[int, ForkedChild] = {}
@@ -86,7 +69,9 @@ class Chaos:
     def start(self, index: int) -> None:
         self.pipes[index], writer = Pipe(duplex=False)
         host = self.network.hosts[index]
-        self.members[index] = ForkedChild(partial(member_main, host, RANKS[index], writer))
+        self.members[index] = ForkedChild(
+            partial(member_main, self.work, host, RANKS[index], writer)
+        )
         writer.close()
 
     def listen(self, until: Callable[[], bool]) -> None:
@@ -106,9 +91,7 @@ class Chaos:
                 self.start(index)
             wait(list(self.pipes.values()), 0.01)
 
-    def check(self, index: int, step: int, outcome: Any, is_right: bool) -> None:
-        if not is_right:
-            raise RuntimeError(f"a wrong sum in step {step}")
+    def check(self, index: int, step: int, outcome: Any) -> None:
         if self.outcomes.setdefault(step, outcome) != outcome:
             raise RuntimeError(f"a disagreement in step {step}: {self.outcomes[step]}, {outcome}")
         self.latest[index] = step
@@ -126,7 +109,7 @@ class Chaos:
         rng = self.rng
         network = self.network
         (kind,) = rng.choices([*WEIGHTS], [*WEIGHTS.values()])
-        first_eligible = 1 if kind.startswith(("kill", "drain")) else 0
+        first_eligible = 1 if "kill" in kind or kind == "drain" else 0
         first, second = rng.sample(range(first_eligible, len(RANKS)), 2)
         victim = self.members[first]
         seconds = rng.choice((0.2, 1.4, 2.2))
@@ -142,6 +125,13 @@ class Chaos:
             network.separate(first, second)
             self.pause(12)
             network.separate()
+        elif kind.startswith("restart"):
+            self.store.kill()
+            self.store.wait()
+            if "kill" in kind:
+                victim.send_signal(signal.SIGKILL)
+            self.pause(seconds)
+            self.store = network.start_store()
         else:
             victim.send_signal(signal.SIGTERM if kind == "drain" else signal.SIGKILL)
         if kind == "kill two":  # The second dies during the recovery from the first.
@@ -160,9 +150,9 @@ class Chaos:
         )
 
 
-def main(faults: int = 500, seed: int = 0) -> None:
-    with switch(len(RANKS)) as network, network.store():
-        chaos = Chaos(network, seed)
+def main(work: Work, faults: int = 500, seed: int = 0) -> None:
+    with switch(len(RANKS)) as network:
+        chaos = Chaos(work, network, seed)
         start = time.monotonic()
         usages = []
         try:
@@ -173,18 +163,20 @@ def main(faults: int = 500, seed: int = 0) -> None:
         finally:
             for member in chaos.members.values():
                 member.kill()
+            chaos.store.kill()
     fifth = max(1, faults // 5)
     early, late = (
         Usage(*np.median(part, axis=0).astype(int).tolist())
         for part in (usages[fifth : 2 * fifth] or usages, usages[-fifth:])
     )
-    views = len({epoch for _, epoch, _ in chaos.outcomes.values()})
     print(f"{faults} faults in {time.monotonic() - start:.0f} s: {dict(chaos.faults)}")
-    print(f"{len(chaos.outcomes)} collectives in {views} views: no hang, disagreement or wrong sum")
+    print(f"{len(chaos.outcomes)} steps with no hang or disagreement; {work.check(chaos.outcomes)}")
     print(f"the oldest member, in the second fifth: {early}; in the last: {late}")
     if any(after > 1.1 * before + 4 for before, after in zip(early, late, strict=True)):
         sys.exit("a leak")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if len(sys.argv) < 2 or sys.argv[1] not in WORK:
+        sys.exit(f"name the work: {' or '.join(WORK)}")
+    main(WORK[sys.argv[1]](), *map(int, sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""The same training loop under the same faults. Arguments: some of hetccl, torchrun and torchft."""
+"""The same training loop under the same faults. Arguments: some of the systems in `LOOPS`."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch._dynamo  # noqa: F401  (Each worker's optimizer would import it.)
-from goodput_worker import DETECTION, LIGHTHOUSE_PORT, RANKS
+from goodput_worker import DETECTION, LIGHTHOUSE_PORT, LOOPS, RANKS
 from goodput_worker import main as worker_main
 from harness.switch import HUB, STORE, Switch, switch
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -41,7 +41,7 @@ class Line(NamedTuple):
 def serve(system: str, network: Switch, folder: Path) -> None:
     """Runs the server that a system needs beside its ranks."""
     network.hub.enter()
-    if system == "hetccl":
+    if system.startswith("hetccl"):
         Server(*parse_address(STORE.removeprefix("tcp://"))).serve_forever()
     elif system == "torchft":
         _ = LighthouseServer(f"{HUB}:{LIGHTHOUSE_PORT}", 1, 100, 10, DETECTION.seconds * 1000)
@@ -147,7 +147,7 @@ def run(system: str) -> str:
 
 
 if __name__ == "__main__":
-    systems = ("hetccl", "torchft", "torchrun")
+    systems = tuple(LOOPS)
     if unknown := set(sys.argv[1:]) - set(systems):
         sys.exit(f"there is no system {unknown.pop()!r}; use some of {', '.join(systems)}")
     os.environ.update(HETCCL_SOCKET_IFNAME="rail0", GLOO_SOCKET_IFNAME="rail0", no_proxy="*")

@@ -4,8 +4,9 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ import torchft
 from harness.hosts import Host
 from harness.switch import HUB, STORE, address
 
-from hetccl.elastic.training import ElasticTrainer
+import hetccl
 
 RANKS, BATCH, SAVE_EVERY = 4, 64, 25
 SECONDS_A_SAMPLE = 0.0125  # A sleep stands in for the device, since the ranks outnumber the cores.
 DETECTION = timedelta(seconds=2)
+STRAGGLER_SECONDS = 0.3
 LIGHTHOUSE_PORT = 29510
 
 Steps = Iterator[tuple[int, int]]
@@ -32,15 +34,18 @@ def loss(model: torch.nn.Module, samples: int) -> torch.Tensor:
     return total
 
 
-def with_hetccl(model: torch.nn.Module, optimizer: torch.optim.Optimizer, *_: object) -> Steps:
-    options: dict[str, Any] = {"initial_ranks": RANKS, "timeout": 10 * DETECTION.total_seconds()}
-    trainer = ElasticTrainer(
-        STORE, model, optimizer, samples=1 << 16, global_batch=BATCH, **options
+def with_hetccl(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, *_: object, **policies: Any
+) -> Steps:
+    timeout = 10 * DETECTION.total_seconds()
+    job = hetccl.replicate(
+        model, optimizer, store=STORE, initial_ranks=RANKS, timeout=timeout, **policies
     )
     while True:
-        step = trainer.backward(lambda indices: loss(model, len(indices)))
+        optimizer.zero_grad()
+        loss(model, BATCH // RANKS).backward()
         optimizer.step()
-        yield step.number, step.terms
+        yield job.steps - 1, len(job.contributors) * BATCH // RANKS
 
 
 def with_torchrun(
@@ -111,6 +116,14 @@ def with_torchft(
             yield manager.current_step() - 1, manager.num_participants() * BATCH // RANKS
 
 
+LOOPS: dict[str, Callable[..., Steps]] = {
+    "hetccl": with_hetccl,
+    "hetccl-stragglers": partial(with_hetccl, straggler_timeout=STRAGGLER_SECONDS),
+    "torchft": with_torchft,
+    "torchrun": with_torchrun,
+}
+
+
 def main(system: str, folder: Path, hosts: list[Host], rank: int | None = None) -> None:
     rank = int(os.environ["LOCAL_RANK"]) if rank is None else rank
     hosts[rank].enter()
@@ -119,7 +132,6 @@ def main(system: str, folder: Path, hosts: list[Host], rank: int | None = None) 
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
     optimizer = torch.optim.AdamW(model.parameters())
-    loop = {"hetccl": with_hetccl, "torchrun": with_torchrun, "torchft": with_torchft}[system]
     with open(folder / "log", "a", buffering=1) as log:
-        for step, samples in loop(model, optimizer, rank, folder):  # type: ignore[operator]
+        for step, samples in LOOPS[system](model, optimizer, rank, folder):
             log.write(f"{time.monotonic()} {rank} {os.getpid()} {step} {samples}\n")

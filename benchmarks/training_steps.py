@@ -3,83 +3,22 @@
 import itertools
 import statistics
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from harness.figures import MIB, REPEATS, run_parts, spread
+from harness.figures import MIB, REPEATS, row, run_parts, spread, table
 from harness.hosts import Host
+from harness.llama import Learner, sequences
 from harness.torch_jobs import Groups, checked, run_job, timed
 from harness.wire import MBIT, WIRE_BYTES, linked_pair
-from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch import Tensor
 
 from hetccl import training
 
-VOCABULARY, LENGTH = 256, 16
 BACKENDS = ("hetccl", "gloo")
-
-
-class Learner:
-    """A Llama and its optimizer. All of one size start from the same weights."""
-
-    def __init__(self, hidden: int, layers: int, pause: float, group: Any = None) -> None:
-        """A step sleeps `pause` seconds for each row, like a device that leaves the cores free."""
-        torch.manual_seed(0)
-        config = LlamaConfig(
-            vocab_size=VOCABULARY,
-            hidden_size=hidden,
-            intermediate_size=3 * hidden,
-            num_hidden_layers=layers,
-            num_attention_heads=4,
-        )
-        self.model = LlamaForCausalLM(config)
-        for layer in self.model.model.layers if pause else ():
-            layer.register_forward_hook(partial(self._pause, pause / layers))
-        if group is not None:
-            # Small buckets overlap with backward, as those of 25 MiB do in a model of real size.
-            self.model = nn.parallel.DistributedDataParallel(
-                self.model,
-                process_group=group,
-                bucket_cap_mb=0.5,
-                gradient_as_bucket_view=True,
-                forward_sync_buffers=False,  # They are constants.
-            )
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=True)
-        self.losses: list[float] = []
-
-    @staticmethod
-    def _pause(seconds: float, layer: nn.Module, inputs: object, out: Tensor) -> None:
-        """Sleeps a third of the time now, and two thirds before the layer's backward."""
-        third = len(out) * seconds / 3
-        time.sleep(third)
-        out.register_hook(lambda _: time.sleep(2 * third))
-
-    def step(self, rows: Tensor, weight: float = 1) -> None:
-        loss = self.model(input_ids=rows, labels=rows, use_cache=False).loss
-        (loss * weight).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.losses.append(loss.item())
-
-
-def sequences(count: int, seed: int) -> Tensor:
-    """Makes rows that count up by 1 to 4 at random, so that there is something to learn."""
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(1, 5, (count, LENGTH), generator=generator).cumsum(1) % VOCABULARY
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def table(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    row(*columns)
-    print("|---" * len(columns) + "|", flush=True)
 
 
 def _llama(pair: list[Host], rows: int, pause: float, rates: list[int], groups: Groups) -> str:

@@ -64,7 +64,10 @@ def read_elastic(url: str) -> "tuple[View | None, Mapping[str, Heartbeat]]":
         client = StoreClient(url, _TIMEOUT_SECONDS)
         return MembershipStore(client, job_token(), read_only=True).read()
     except OSError as error:
-        raise PeerLostError(f"cannot reach the store ({error}); check that it runs") from error
+        raise PeerLostError(
+            f"cannot reach the store ({error}); if it is down, its job trains on, but can drop and "
+            "admit no member until it is started again at the same address"
+        ) from error
 
 
 def peer_info_of(info: "MemberInfo") -> "PeerInfo":

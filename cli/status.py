@@ -40,7 +40,11 @@ def status(job: Annotated[str, typer.Argument(help=job_client.JOB_HELP)]) -> Non
 def _print_view(console: "Console", store: str) -> "list[PeerAddress]":
     """Prints an elastic job's view, members and events. Returns the members' addresses."""
     view, heartbeats = job_client.read_elastic(store)
-    if view is None:
+    if view is None and any(beat.status == "in" for beat in heartbeats.values()):
+        console.print(
+            "the store has been restarted, and the members have yet to restore their view"
+        )
+    elif view is None:
         console.print("no job has formed in this store")
     else:
         rules = view.rules
@@ -137,7 +141,7 @@ def _members_table(view: "View | None", heartbeats: Mapping[str, "Heartbeat"]) -
     """Lists the view's members, and the processes that are outside it or asking to join."""
     members = {info.name: info for info in view.members} if view else {}
     for name, beat in heartbeats.items():
-        if name in members or beat.status in ("out", "applying"):
+        if name in members or beat.status in ("out", "applying") or view is None:
             members[name] = beat.info
     in_view = [beat for beat in heartbeats.values() if view and beat.view == view.key]
     max_results = max((beat.results for beat in in_view), default=0)

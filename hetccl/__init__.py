@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         UsageError,
         VendorError,
     )
+    from hetccl.replication import replicate
 
 __all__ = [
     "Communicator",
@@ -30,8 +31,14 @@ __all__ = [
     "UsageError",
     "VendorError",
     "Work",
+    "replicate",
 ]
-_MODULES = {"Communicator": "communicator", "ElasticGroup": "elastic", "Work": "core.work"}
+_MODULES = {
+    "Communicator": "communicator",
+    "ElasticGroup": "elastic",
+    "Work": "core.work",
+    "replicate": "replication",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -28,7 +28,10 @@ def register() -> None:
 
 def _create(options: Any, _: object) -> Any:
     from hetccl.torch_backend import ProcessGroupHetccl
+    from hetccl.torch_backend.reconfigure import ReconfigurableProcessGroup
 
+    if getattr(options, "enable_reconfigure", False):
+        return ReconfigurableProcessGroup(options)
     return ProcessGroupHetccl(options)
 
 

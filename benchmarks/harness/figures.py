@@ -43,3 +43,13 @@ def run_parts(parts: Mapping[str, Callable[[], object]]) -> None:
         sys.exit(f"there is no benchmark {unknown.pop()!r}; use some of {', '.join(parts)}")
     for part in sys.argv[1:] or parts:
         parts[part]()
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def table(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    row(*columns)
+    print("|---" * len(columns) + "|", flush=True)

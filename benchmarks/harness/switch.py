@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from harness import programs
 from harness.hosts import Host, cable, hosts
@@ -33,10 +34,13 @@ class Switch:
     @contextlib.contextmanager
     def store(self) -> Iterator[None]:
         """Serves `STORE`."""
+        with programs.terminating(self.start_store()):
+            yield
+
+    def start_store(self) -> "subprocess.Popen[Any]":
         arguments = ["-m", "hetccl.cli", "store", "--bind", STORE.removeprefix("tcp://")]
         command = ["ip", "netns", "exec", self.hub.name, sys.executable, *arguments]
-        with programs.terminating(programs.start(command, stdout=subprocess.DEVNULL)):
-            yield
+        return programs.start(command, stdout=subprocess.DEVNULL)
 
 
 def address(index: int) -> str:

@@ -1,6 +1,7 @@
 """Saves and restores a run. Only rank 0 touches the disk, so the hosts need not share one."""
 
 import os
+import secrets
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -27,7 +28,8 @@ def save(
     weights, moments = states.get_state_dict(model, optimizer, options=_GATHERED)
     if dist.get_rank() == 0:
         header = {"run": {"version": VERSION, **run}, "sampler": sampler.state_dict()}
-        with open(partial := folder / f"{FILE}.partial", "wb") as file:
+        partial = folder / f"{FILE}.{secrets.token_hex(4)}.partial"  # Hosts may share the folder.
+        with open(partial, "wb") as file:
             torch.save({"header": header, "model": weights, "optimizer": moments}, file)
             file.flush()
             os.fsync(file.fileno())

@@ -1,5 +1,8 @@
 """The same fine-tune, on ranks that may die, lag, leave and join while it runs."""
 
+import contextlib
+import socket
+import zlib
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from typer import Option
 
 from hetccl import training
+from hetccl.elastic import Drained, LeftOutError
 from hetccl.elastic.training import ElasticTrainer
 
 
@@ -33,7 +37,7 @@ def main(
     shard: Annotated[bool, Option(help="Each torchrun is a replica, sharded by FSDP2.")] = False,
     model: command.Model = command.MODEL,
     output: Annotated[
-        Path, Option(help="The oldest member saves here, and a new job goes on from there.")
+        Path, Option(help="Each host saves here. A new job goes on from the newest.")
     ] = command.OUTPUT,
     batch: command.Batch = 16,
     limit: Annotated[int | None, Option(min=1, help="The most rows in one pass.")] = None,
@@ -81,19 +85,35 @@ def main(
         min_ranks=min_ranks,
         state={f"tokens {tokens}": torch.empty(0)},  # So that one with another text is refused.
     ) as trainer:
-        is_oldest = trainer.id in trainer.members[: dist.get_world_size()]  # If no step is left.
+        is_first = trainer.id in trainer.members[: dist.get_world_size()]  # If no step is left.
         while trainer.steps < steps:
-            step = trainer.backward(loss)
+            try:
+                step = trainer.backward(loss)
+            except Drained:  # SIGTERM, as before a preemption. Every host may be getting one.
+                checkpoints.save(output, run, network, optimizer, trainer.sampler)
+                raise
             nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimizer.step()
             if dist.get_rank() == 0:
                 print(f"step {trainer.steps}: loss {step.loss:.4f}, rows {step.shares}", flush=True)
-            is_oldest = trainer.id == min(step.shares)
-            if is_oldest and (trainer.steps % save_every == 0 or trainer.steps == steps):
+            is_first = trainer.id == min(step.shares)
+            is_due = trainer.steps % save_every == 0 or trainer.steps == steps
+            if is_due and is_first_to_use(output, trainer):
                 checkpoints.save(output, run, network, optimizer, trainer.sampler)
-    if is_oldest:
+    if is_first:
         checkpoints.export(output / "model", network, tokenizer)
     dist.destroy_process_group()
+
+
+def is_first_to_use(folder: Path, trainer: ElasticTrainer) -> bool:
+    """Whether this replica is the oldest of those that save in this folder of this host."""
+    places = [f"{socket.gethostname()}:{folder.resolve()}"]
+    dist.broadcast_object_list(places, src=0)  # Its shards must all answer alike.
+    place = zlib.crc32(places[0].encode())
+    with contextlib.suppress(LeftOutError):
+        result = trainer.all_gather(torch.tensor(place))
+        return bool(result.contributors[result.value.tolist().index(place)] == trainer.id)
+    return False
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def open_group(
         wait(peer, dial)
 
     island = topology.island_of[rank].ranks
-    if process.device or len(island) == 1:
+    if peer_infos[rank].vendor != "cpu" or len(island) == 1:
         return Group(process, peer_infos, topology, rank, SharedMemory(), options)
     first = peer_infos[island[0]]
     fd = wait(island[0], connections.fetch(first.address, first.nonce, timeout))

@@ -64,6 +64,12 @@ def place() -> tuple[int, int] | None:
     return rank, size
 
 
+def own_rank() -> int:
+    """The rank that any launcher has given this process, even with no size to go with it, or 0."""
+    ranks = (settings.integer(launcher.rank) for launcher in _LAUNCHERS)
+    return next((rank for rank in ranks if rank is not None), 0)
+
+
 def _launcher() -> _Launcher | None:
     launchers = list(_LAUNCHERS)
     if os.environ.get("MASTER_ADDR"):  # A batch script has these two as well, without being a rank.

@@ -41,6 +41,8 @@ class GroupOptions(NamedTuple):
     rewrite: Rewrite | None = None
     job_ranks: Sequence[int] = ()
     """The members' ranks in the job, by which errors name them, if the group is a part of it."""
+    on_host: bool = False
+    """Whether the group leaves the device alone. Its peer infos must then be of `cpu` ranks."""
 
 
 class SharedMemory(NamedTuple):
@@ -83,7 +85,7 @@ class Group:
         self.rank, self.size = rank, topology.size
         self.topology, self.peer_infos = topology, peer_infos
         self.island = topology.island_of[rank]
-        self.device = device = process.device
+        self.device = device = None if options.on_host else process.device
         self.slot_bytes = shm.slot_bytes
         self._process = process
         self._caller = Caller(rank, self.size, device)
@@ -109,7 +111,7 @@ class Group:
         self.links = PeerLinks(
             self.native, process.connections, peer_infos, linked, options.timeout
         )
-        rebalancer = self._new_rebalancer(options.epoch)
+        rebalancer = None if options.on_host else self._new_rebalancer(options.epoch)
         self.plans = PlanCache(
             topology, rank, self.links, rebalancer, device is not None, options.rewrite
         )

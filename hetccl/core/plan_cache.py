@@ -189,9 +189,8 @@ class PlanCache:
         if weights_version:  # Ranks with different weights would then raise, and not pair wrongly.
             signature += f" #{weights_version}"
         uses_ipc = bool(links.ipc_stagings) and ipc.can_pull(topology, call)
-        schedule_of = functools.partial(
-            plan, topology, call, direct=uses_ipc or links.has_direct_port
-        )
+        may_be_direct = uses_ipc or (self._on_device and links.has_direct_port)
+        schedule_of = functools.partial(plan, topology, call, direct=may_be_direct)
         schedule = ipc.with_pulls(rank, schedule_of) if uses_ipc else schedule_of(rank)
         for peer in schedule.peers():
             dials_first = rank == call.root if call.kind is Kind.SEND_RECV else rank < peer

@@ -1,8 +1,10 @@
 """Carries the vendor's communicators from view to view, and starts only those that changed."""
 
+import functools
 import hashlib
 import json
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +23,13 @@ class _History(NamedTuple):
     launches: int
 
 
+class _Needed(NamedTuple):
+    """A communicator that one of the view's groups needs."""
+
+    key: str
+    names: list[str]
+
+
 class CommunicatorCache:
     """Starting NCCL takes seconds, so an island that lost no member keeps its communicator.
 
@@ -32,46 +41,51 @@ class CommunicatorCache:
         self.seconds = 0.0
         """The time spent in the vendor's initialisation."""
         self._device = device
-        self._group: Group | None = None
-        self._names: Sequence[str] = ()
-        """The names of that group's members, by rank."""
+        self._needed: dict[Group, dict[Ranks, _Needed]] = {}
         self._histories: dict[str, _History] = {}
         self._spare: dict[str, OwnedComm] = {}
 
     def detach_from_view(self) -> None:
-        """Keep the last view's communicators that are sound. Call it before closing its group."""
-        if self._group and self._group.vendor_comms:
-            comms = self._group.vendor_comms
+        """Keep the last view's communicators that are sound. Call it before closing its groups."""
+        for group, needed in self._needed.items():
+            comms = group.vendor_comms
+            if comms is None:
+                continue
             for ranks, owned in comms.detach().items():
-                key = self._key(ranks)
+                key = needed[ranks].key
                 origin, launches = self._histories[key]
                 self._histories[key] = _History(origin, launches + comms.launches)
                 self._spare[key] = owned
+        self._needed = {}
         self._histories = {key: self._histories[key] for key in self._spare}
 
-    def offer(self, group: Group, names: Sequence[str]) -> str:
-        """Begin a new view. Returns what its other members must know of the spare communicators."""
-        self._group, self._names = group, names
+    def offer(self, groups: Sequence[tuple[Group, Sequence[str]]]) -> str:
+        """Begin a new view, with these groups and their members' names.
+
+        Returns what the other members must know of the spare communicators.
+        """
+        uses = Counter[str]()  # The same members may need a communicator in each of two groups.
+        for group, names in groups:
+            self._needed[group] = {}
+            for ranks in missing_vendor_comms(group):
+                own_names = [names[rank] for rank in ranks]
+                digest = _digest(" ".join(own_names))
+                uses[digest] += 1
+                self._needed[group][ranks] = _Needed(f"{digest}{uses[digest]}", own_names)
         return json.dumps(self._histories)
 
-    def connect(self, comm: ViewCommunicator, offers: Mapping[str, str]) -> None:
+    def connect(self, comms: Sequence[ViewCommunicator], offers: Mapping[str, str]) -> None:
         """Reuse a communicator if all its members offer it alike, and start the others."""
-        group = comm.group
-        for ranks in missing_vendor_comms(group):
-            assert group.vendor_comms is not None
-            key = self._key(ranks)
-            histories = [json.loads(offers[self._names[rank]]).get(key) for rank in ranks]
-            if histories[0] and all(history == histories[0] for history in histories):
-                group.vendor_comms.adopt(ranks, self._spare.pop(key))
+        for group, needed in self._needed.items():
+            for ranks, (key, names) in needed.items():
+                assert group.vendor_comms is not None
+                histories = [json.loads(offers[name]).get(key) for name in names]
+                if histories[0] and all(history == histories[0] for history in histories):
+                    group.vendor_comms.adopt(ranks, self._spare.pop(key))
         self.close()
-        missing, start = missing_vendor_comms(group), time.monotonic()
-        if not missing:
-            return
-        try:
-            connect_vendor_comms(group, lambda ranks: self._exchange_unique_id(comm, ranks))
-        finally:
-            self.opened += len(missing) - len(missing_vendor_comms(group))
-            self.seconds += time.monotonic() - start
+        for comm in comms:
+            if missing_vendor_comms(comm.group):
+                self._start_missing(comm)
 
     def close(self) -> None:
         """Free the communicators that no view is using."""
@@ -79,8 +93,13 @@ class CommunicatorCache:
         if spare and self._device:
             release_together(self._device, [owned.comm.close for owned in spare.values()])
 
-    def _key(self, ranks: Ranks) -> str:
-        return _digest(" ".join(self._names[rank] for rank in ranks))
+    def _start_missing(self, comm: ViewCommunicator) -> None:
+        missing, start = missing_vendor_comms(comm.group), time.monotonic()
+        try:
+            connect_vendor_comms(comm.group, functools.partial(self._exchange_unique_id, comm))
+        finally:
+            self.opened += len(missing) - len(missing_vendor_comms(comm.group))
+            self.seconds += time.monotonic() - start
 
     def _exchange_unique_id(self, comm: ViewCommunicator, ranks: Ranks) -> str:
         if comm.rank == ranks[0]:
@@ -89,7 +108,7 @@ class CommunicatorCache:
                 comm.send_json(unique_id, rank)
         else:
             unique_id = comm.recv_json(ranks[0])
-        self._histories[self._key(ranks)] = _History(_digest(unique_id), 0)
+        self._histories[self._needed[comm.group][ranks].key] = _History(_digest(unique_id), 0)
         return unique_id
 
 

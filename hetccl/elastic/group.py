@@ -3,18 +3,18 @@
 import contextlib
 import logging
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from hetccl import settings
 from hetccl.bootstrap import launchers
 from hetccl.elastic import operations
-from hetccl.elastic.data_plane import DataPlane
+from hetccl.elastic.data_plane import DataPlane, Replica
 from hetccl.elastic.protocol.records import MAX_RANKS, Rules, Timeouts, View
 from hetccl.elastic.protocol.tasks import Request
 from hetccl.elastic.session import LeftOutError, Session
+from hetccl.elastic.shards import Shard
+from hetccl.elastic.sigterm import SigtermHandler
 from hetccl.elastic.state import JobState
 from hetccl.engine.errors import PeerLostError, UsageError
 from hetccl.settings import DEFAULT_TIMEOUT
@@ -54,8 +54,7 @@ class ElasticGroup:
     `UsageError` and `LeftOutError` the group can be used on. Any other error closes it.
     """
 
-    _shards = 1
-    _replica: tuple[str, int] | None = None
+    _replica: Replica | None = None
 
     def __init__(
         self,
@@ -78,22 +77,19 @@ class ElasticGroup:
         if not store:
             raise UsageError("no store is named; give its URL, or use `hetccl run --elastic`")
         if initial_ranks is None:
-            _, size = launchers.place() or (0, 1)
-            size = settings.integer("HETCCL_INITIAL_RANKS") or size
-            initial_ranks = max(min(size, max_ranks), min_ranks)
+            initial_ranks = default_initial_ranks(min_ranks, max_ranks)
         _check_options(initial_ranks, min_ranks, max_ranks, on_loss, straggler_timeout, timeout)
-        rules = Rules(min_ranks, max_ranks, on_loss == "raise", straggler_timeout, self._shards)
+        rules = Rules(min_ranks, max_ranks, on_loss == "raise", straggler_timeout)
         self._progress = _StepCounter()
         self._in_step = False
         self._has_state = bool(state)
         self._spare = operations.Spare()
-        everything = JobState({**(state or {}), "hetccl.steps": self._progress})
+        shard = self._replica.shard if self._replica else Shard()
+        everything = JobState({**(state or {}), "hetccl.steps": self._progress}, shard)
         timeouts = Timeouts(min(timeout, _MAX_TIMEOUT))
         self._session = Session(store, rules, initial_ranks, timeouts, everything, self._replica)
         self._session.join()
-        self._pid = os.getpid()
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._sigterm = SigtermHandler(self.drain, lambda: not self._session.member.error)
 
     @property
     def id(self) -> int:
@@ -176,8 +172,7 @@ class ElasticGroup:
         """Leave now. Between steps that costs the others no retry."""
         self._session.close()
         self._spare.array = None
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._sigterm.close()
 
     def __enter__(self) -> Self:
         return self
@@ -185,13 +180,6 @@ class ElasticGroup:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._session.close(error)
         self.close()
-
-    def _on_sigterm(self, number: int, _: object) -> None:
-        if os.getpid() == self._pid and not self._session.member.error:
-            self.drain()
-            return
-        signal.signal(number, signal.SIG_DFL)  # A forked worker, or a rank that has left.
-        signal.raise_signal(number)
 
     def _run(self, signature: str, body: Callable[[DataPlane], Any]) -> Result:
         begins_step = not self._in_step
@@ -241,8 +229,11 @@ class ElasticGroup:
             raise
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def default_initial_ranks(min_ranks: int, max_ranks: int) -> int:
+    """As many as the launcher has started, within these limits."""
+    _, size = launchers.place() or (0, 1)
+    size = settings.integer("HETCCL_INITIAL_RANKS") or size
+    return max(min(size, max_ranks), min_ranks)
 
 
 def _check_options(

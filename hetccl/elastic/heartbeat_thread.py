@@ -11,9 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from hetccl.bootstrap.connect import offering_memory
 from hetccl.core.process import ProcessContext
-from hetccl.elastic.data_plane import peer_infos_of
+from hetccl.elastic.data_plane import offer_memory, peer_infos_of
 from hetccl.elastic.protocol.member import Member
 from hetccl.elastic.protocol.records import Heartbeat, Status, View
 from hetccl.elastic.store.membership_store import MembershipStore
@@ -21,6 +20,7 @@ from hetccl.engine.errors import HetcclError, MismatchError
 from hetccl.islands.peer_info import PeerInfo, publish
 
 _log = logging.getLogger("hetccl")
+_LOST_RECORDS = "it has lost its records, and the members have yet to put them back"
 
 
 class HeartbeatThread:
@@ -91,29 +91,49 @@ class HeartbeatThread:
         member = self._member
         try:
             view, heartbeats = self._membership.read(self._heartbeat_if_due())
-            self._may_publish, self.problem = True, ""
+            self._may_publish = True
             with self.changed:
                 before = member.view
                 proposal = member.observe(view, heartbeats, time.monotonic())
                 if member.view and member.view is not before:
                     self._enter(member.view)
-                if member.is_ahead_of(view):
-                    self.problem = "it has lost records, as a restarted or restored store does"
+                is_lost = member.is_ahead_of(view)
                 self._notify()
-                gone = [name for name in heartbeats if proposal and self._is_stale(name, proposal)]
+                gone = self._stale_names(proposal) if proposal and not is_lost else []
+            self._set_problem(_LOST_RECORDS if is_lost else "")
+            if is_lost:
+                self._make_heartbeat_due()
             if proposal:
                 self._membership.propose(proposal, gone)
                 self._woken.set()
         except (OSError, MismatchError) as error:
-            if self._published:  # It may not have arrived, so it is due again.
-                self._published = self._published._replace(timestamp=0.0)
-            self.problem = str(error)
-            if isinstance(error, MismatchError) and member.info.id < 0:
-                with self.changed:
+            self._make_heartbeat_due()  # It may not have arrived.
+            self._set_problem(str(error))
+            with self.changed:
+                member.missed_store(time.monotonic())
+                if isinstance(error, MismatchError) and member.info.id < 0:
                     member.end(error)
         with self.changed:
             self._probe()
             self._notify()
+
+    def _set_problem(self, problem: str) -> None:
+        """Logs the start and the end of an outage, once this process is a member."""
+        had_problem, self.problem = bool(self.problem), problem
+        if self._member.info.id < 0 or had_problem == bool(problem):
+            return
+        if problem:
+            _log.warning(
+                "the job's store is down (%s); collectives go on, but no member can be dropped or "
+                "admitted until it is back",
+                problem,
+            )
+        else:
+            _log.warning("the job's store is back")
+
+    def _make_heartbeat_due(self) -> None:
+        if self._published:
+            self._published = self._published._replace(timestamp=0.0)
 
     def _heartbeat_if_due(self) -> Heartbeat | None:
         if not self._may_publish:
@@ -131,11 +151,15 @@ class HeartbeatThread:
         self._published = heartbeat
         return heartbeat
 
-    def _is_stale(self, name: str, view: View) -> bool:
+    def _stale_names(self, view: View) -> list[str]:
+        """The processes whose records can be deleted, once that view stands."""
         detector = self._member.detector
-        if detector.heartbeats[name].mismatch and view.epoch:  # The members have yet to read it.
-            return False
-        return not view.find(name) and detector.is_gone(name)
+        return [
+            name
+            for name, heartbeat in detector.heartbeats.items()
+            if not view.find(name) and detector.is_gone(name)
+            if not (heartbeat.mismatch and view.epoch)  # The members have yet to read that.
+        ]
 
     def _enter(self, view: View) -> None:
         _log.info("epoch %d: %s", view.epoch, view.history[-1].describe())
@@ -145,9 +169,7 @@ class HeartbeatThread:
     def _renew_peer_info(self) -> None:
         """Make one for the next view. The last may be this view's, so its memory stays on offer."""
         peer_info = self._peer_info._replace(nonce=secrets.randbits(63))
-        offer = contextlib.ExitStack()
-        offer.enter_context(offering_memory(self._process, peer_info))
-        self._offers.append(offer)
+        self._offers.append(offer_memory(self._process, peer_info))
         if len(self._offers) > 2:
             self._offers.popleft().close()
         self._member.info = self._member.info._replace(peer_info=json.dumps(publish(peer_info)))

@@ -59,7 +59,7 @@ def broadcast(x: Any, root: int | None, device: Device | None, spare: Spare) -> 
     x, signature = _checked(Kind.BROADCAST, x, device, True, root=root)
 
     def body(data_plane: DataPlane) -> Any:
-        ids = [info.id for info in data_plane.replica_group]
+        ids = [info.id for info in data_plane.same_shard]
         if root is not None and root not in ids:
             return None
         root_rank = 0 if root is None else ids.index(root)

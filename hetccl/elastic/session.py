@@ -2,27 +2,26 @@
 
 import logging
 import os
-import secrets
 import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hetccl import settings
-from hetccl.bootstrap import launchers
+from hetccl.core.group import GroupOptions
 from hetccl.core.process import this_process
 from hetccl.elastic.communicator_cache import CommunicatorCache
-from hetccl.elastic.data_plane import DataPlane
+from hetccl.elastic.data_plane import DataPlane, Replica, new_member_info, new_name
 from hetccl.elastic.heartbeat_thread import HeartbeatThread
+from hetccl.elastic.protocol import fingerprints
 from hetccl.elastic.protocol.member import Member
-from hetccl.elastic.protocol.records import MemberInfo, Rules, Timeouts, View
+from hetccl.elastic.protocol.records import Rules, Timeouts, View
 from hetccl.elastic.protocol.tasks import Request, Task
 from hetccl.elastic.state import JobState
-from hetccl.elastic.state_transfer import transfer_state
+from hetccl.elastic.state_transfer import log_first_state, transfer_state
 from hetccl.elastic.store.client import StoreClient
 from hetccl.elastic.store.membership_store import MembershipStore
 from hetccl.engine import exits
-from hetccl.engine._native import Cause
 from hetccl.engine.errors import (
     DeadlineError,
     HetcclError,
@@ -44,12 +43,6 @@ class Drained(SystemExit):
     """This rank was asked to drain, and has left. If nothing catches it, the exit status is 0."""
 
 
-def new_name() -> str:
-    """A name for this process. Founders get their ids in the order of their names."""
-    rank, _ = launchers.place() or (0, 0)
-    return f"{rank:06}-{secrets.token_hex(8)}"
-
-
 class Session:
     """One process's stay in a job. It joins the protocol to the store and to the data plane."""
 
@@ -60,18 +53,14 @@ class Session:
         initial: int,
         timeouts: Timeouts,
         state: JobState,
-        replica: tuple[str, int] | None,
+        replica: Replica | None,
     ) -> None:
         store = StoreClient(url, timeouts.heartbeat_timeout / 3)
         with explaining_system_errors():
             process = this_process()
-        name, peer_info = new_name(), process.new_peer_info()
-        island = f"{peer_info.vendor} {peer_info.island}" if process.device else ""
-        fingerprint = state.fingerprint()
-        if rules.shards > 1:
-            fingerprint += f", in {rules.shards} shards"
-        replica_name, shard = replica or (name, 0)
-        info = MemberInfo(name, replica_name, shard, island)
+        peer_info = process.new_peer_info()
+        info = new_member_info(new_name(), peer_info, replica)
+        fingerprint = fingerprints.join([*state.facts(), *(replica.facts if replica else ())])
         self.member = Member(info, fingerprint, rules, initial, timeouts)
         self._joins_only = settings.flag("HETCCL_JOIN_ONLY")
         self.member.is_spare = self._joins_only
@@ -79,7 +68,7 @@ class Session:
         self.communicator_cache = CommunicatorCache(process.device)
         self.retries = 0
         self.draining = False
-        self._state, self._pid = state, os.getpid()
+        self._state, self._replica, self._pid = state, replica, os.getpid()
         self._data_plane: DataPlane | None = None
         self._vendor_errors = 0
         membership = MembershipStore(store, process.settings.token)
@@ -98,12 +87,20 @@ class Session:
     def join(self) -> None:
         """Returns once this rank is a member, and has the state."""
         try:
-            self._serve("", None, Request(boundary=True, joining=True), may_drain=False)
+            self._serve("", None, Request(boundary=True, joining=True), may_drain=True)
         except PeerLostError as error:
             if self._joins_only and self.member.info.id < 0:  # It is no failure of this rank's.
                 _log.warning("%s", error)
                 raise SystemExit(os.EX_TEMPFAIL) from None
             raise
+
+    def begin_early_work(self) -> DataPlane | None:
+        """The data plane on which the next call will run, if its data may start to move now.
+
+        Such work is only a head start. If the view changes, the call does it all again.
+        """
+        with self._heartbeat_thread.changed:
+            return self._data_plane if self.member.begin_early_work() else None
 
     def run(
         self, signature: str, body: Callable[[DataPlane], _Value], request: Request, may_drain: bool
@@ -192,7 +189,9 @@ class Session:
             while True:
                 task = member.next_task(time.monotonic())
                 # Once it has voted at the gate, the others count on it.
-                if may_drain and self.draining and task not in (Task.RUN, Task.RAISE):
+                may_leave = may_drain and task not in (Task.RUN, Task.RAISE)
+                is_stuck = task is Task.WAIT and member.view is not None and member.view.is_short
+                if self.draining and (may_leave or is_stuck):
                     raise Drained(0)
                 self._interrupt_stale_work()
                 heartbeat_thread.publish_soon()
@@ -215,8 +214,11 @@ class Session:
             self._data_plane.close()
         me = view.find(self.member.info.name)
         assert me is not None
+        # The member gives up on a late peer first. The groups' timeout is for a stuck collective.
+        timeout, patience = self.member.timeouts.timeout, self.member.timeouts.heartbeat_timeout
+        options = GroupOptions(timeout + patience, view.epoch, reuses_vendor_comms=True)
         self._data_plane = DataPlane(
-            self.process, view, me, self.member.timeouts, self.communicator_cache
+            self.process, view, me, self._replica, options, patience, self.communicator_cache
         )
         return self._data_plane
 
@@ -231,14 +233,15 @@ class Session:
         if len(offers) < len(data_plane.view.members):
             raise HetcclError("a member has gone on to another view")
         data_plane.connect(offers)
-        needs_state = [info.needs_state for info in data_plane.replica_group]
-        transfer_state(data_plane.comm, needs_state, self._state)
+        transfer_state(data_plane.control, data_plane.view, self._state)
+        if not data_plane.view.done:
+            log_first_state(data_plane.view)
 
     def _report(self, data_plane: DataPlane, error: HetcclError) -> None:
         """Tell the member that its task failed, or raise an error that no other view would cure."""
         _log.info("epoch %d ends: %s", data_plane.view.epoch, error)
         failure = data_plane.failure()
-        if failure and failure.cause is Cause.vendor and failure.reporter == data_plane.comm.rank:
+        if data_plane.has_own_vendor_failure():
             self._vendor_errors += 1
         is_mismatch = isinstance(error, MismatchError)
         if isinstance(error, UsageError) or (is_mismatch and not failure):

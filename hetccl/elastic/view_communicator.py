@@ -1,11 +1,16 @@
 """The collectives of one view's fixed group, as the elastic protocol needs them."""
 
+import json
 from typing import Any
+
+import numpy as np
 
 from hetccl import json_messages
 from hetccl.communicator import communicator_for
 from hetccl.core.group import Group
 from hetccl.core.work import Work
+
+_LENGTH_DIGITS, _SHORT_BYTES = 10, 256
 
 
 class ViewCommunicator:
@@ -45,6 +50,30 @@ class ViewCommunicator:
 
     def recv_json(self, src: int) -> Any:
         return json_messages.recv_json(self._comm, src)
+
+    def all_gather_json(self, value: object) -> list[Any]:
+        """Every rank's value. If all are short, that takes one collective."""
+        text = json.dumps(value, separators=(",", ":")).encode()
+        message = b"%0*d%s" % (_LENGTH_DIGITS, len(text), text)
+        rows = self._all_gather_bytes(message, _SHORT_BYTES)
+        longest = _LENGTH_DIGITS + max(int(row[:_LENGTH_DIGITS]) for row in rows)
+        if longest > _SHORT_BYTES:
+            rows = self._all_gather_bytes(message, 1 << longest.bit_length())
+        return [json.loads(row[_LENGTH_DIGITS:]) for row in rows]
+
+    def start_all_reduce(self, x: Any) -> Work:
+        """Starts a sum in place, and returns at once."""
+        return self._comm.all_reduce(x, async_op=True)
+
+    def start_broadcast(self, x: Any) -> Work:
+        """Starts to copy the first rank's `x`, and returns at once."""
+        return self._comm.broadcast(x, 0, async_op=True)
+
+    def _all_gather_bytes(self, message: bytes, nbytes: int) -> list[bytes]:
+        """Each rank's message is cut off, or padded with spaces, to that length."""
+        rows = np.empty((self.size, nbytes), np.uint8)
+        self.all_gather(rows, np.frombuffer(message[:nbytes].ljust(nbytes), np.uint8))
+        return [row.tobytes() for row in rows]
 
     def _finish(self, work: Work) -> None:
         if self._async_op:

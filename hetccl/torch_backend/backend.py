@@ -29,7 +29,7 @@ def _forwarder(method: str) -> Callable[..., TorchWork]:
     run = getattr(Collectives, method)
 
     def forward(self: "BackendHetccl", *args: Any, **named: Any) -> TorchWork:
-        work: TorchWork = run(self._collectives, *args, **named)
+        work: TorchWork = run(self.collectives, *args, **named)
         self._latest.reference = weakref.ref(work)
         return work
 
@@ -53,7 +53,7 @@ class BackendHetccl(Backend):
 
     def __init__(self, collectives: Collectives) -> None:
         super().__init__(collectives.comm.rank, collectives.comm.size)
-        self._collectives, self._latest = collectives, _LatestWork()
+        self.collectives, self._latest = collectives, _LatestWork()
 
     def take_work(self) -> TorchWork | None:
         """The work of this thread's latest call. It is returned only once."""
@@ -64,27 +64,27 @@ class BackendHetccl(Backend):
         return "hetccl"
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._collectives.calls
+        return self.collectives.calls
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
-        self._collectives.monitored_barrier(getattr(opts, "timeout", opts))
+        self.collectives.monitored_barrier(getattr(opts, "timeout", opts))
 
     def start_coalescing(self) -> None:
-        self._collectives.start_coalescing()
+        self.collectives.start_coalescing()
 
     def end_coalescing(self) -> TorchWork:
-        return self._collectives.end_coalescing()
+        return self.collectives.end_coalescing()
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._collectives.timeouts.set_default(timeout)
+        self.collectives.timeouts.set_default(timeout)
 
     _set_default_timeout = set_timeout
 
     def abort(self) -> None:
-        self._collectives.abort()
+        self.collectives.abort()
 
     def shutdown(self) -> None:
-        self._collectives.shutdown()
+        self.collectives.shutdown()
 
 
 class BackendStandIn:

@@ -92,7 +92,7 @@ class Collectives:
         self.timeouts = CallTimeouts(group.status)
         completer = Completer(lambda: group.status.timeout)
         self._context = WorkContext(group, completer, settings.waits_in_backward())
-        self._finished = FinishedWork(self._context, [], [])
+        self.finished = FinishedWork(self._context, [], [])
         self._transfers = Transfers(self.comm, self._context)
         self._coalesced: list[TorchWork] | None = None
         exits.register(self._at_exit)
@@ -312,7 +312,7 @@ class Collectives:
                 TorchWork(self._context, works, outputs, finish).wait()
             elif works[0].is_waited_for:
                 self._context.guard_gradients(works[0])
-            return self._finished
+            return self.finished
         work = TorchWork(self._context, works, outputs, finish)
         if finish or any(map(Work.writes_back, works)):
             work.own_future()  # It copies the results out, even if the caller never waits.

@@ -2,11 +2,13 @@
 
 from hetccl.training.balance import Capacity, loss_scale, measure_capacities, split_batch
 from hetccl.training.drift import find_drift, resync
-from hetccl.training.mesh import island_mesh, local_device
+from hetccl.training.elastic_sampler import ElasticSampler
+from hetccl.training.mesh import island_mesh, local_device, shard_mesh
 from hetccl.training.sampler import Sampler
 
 __all__ = [
     "Capacity",
+    "ElasticSampler",
     "Sampler",
     "find_drift",
     "island_mesh",
@@ -14,5 +16,6 @@ __all__ = [
     "loss_scale",
     "measure_capacities",
     "resync",
+    "shard_mesh",
     "split_batch",
 ]

@@ -108,7 +108,7 @@ def _differences(
     tensors: dict[str, Tensor], group: dist.ProcessGroup | None
 ) -> dict[str, list[_Fingerprint]]:
     """Each rank's fingerprint of the tensors on which they disagree."""
-    checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
     own = {
         name: _Fingerprint(f"{tensor.dtype}{list(tensor.shape)}", int(checksums[name]))
         for name, tensor in tensors.items()
@@ -144,7 +144,7 @@ def _ranks(group: dist.ProcessGroup | None) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def checksum(tensor: Tensor) -> Tensor:
     """Computes a checksum on the tensor's device. It uses integers, on which all vendors agree.
 
     Each word has a random odd factor, since drift goes up in one place and down in another.

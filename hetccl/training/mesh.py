@@ -37,6 +37,17 @@ def island_mesh(across: str = "replicate", /, **within: int) -> DeviceMesh:
     return DeviceMesh(local_device().type, ranks, mesh_dim_names=(across, *within))
 
 
+def shard_mesh() -> DeviceMesh:
+    """A mesh of one dimension, which holds this rank's island, whatever the others' sizes.
+
+    Shard the model over it with `fully_shard`, and then call `replicate`.
+    """
+    world = _world()
+    islands = [list(island.ranks) for island in world.topology.islands]
+    group, _ = dist.new_subgroups_by_enumeration(islands)
+    return DeviceMesh.from_group(group, local_device().type, mesh_dim_names=("shard",))
+
+
 def fit(within: dict[str, int], island_sizes: Sequence[int]) -> list[int]:
     """Returns the dimensions' sizes, with a -1 replaced by the largest size that fits."""
     asked = ", ".join(f"{name}={size}" for name, size in within.items())

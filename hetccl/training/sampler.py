@@ -49,8 +49,7 @@ class Sampler:
             raise UsageError(
                 f"there are {samples} samples, in batches of {global_batch}; both must be above 0"
             )
-        if not 0 <= seed < 1 << 32:
-            raise UsageError(f"the seed is {seed}; use one from 0 to 2^32 - 1")
+        check_seed(seed)
         self._samples = samples
         self._global_batch = global_batch
         self._seed = seed
@@ -91,9 +90,7 @@ class Sampler:
         if not self._shuffle:
             return list(span)
         if self._order_epoch != epoch:
-            # Of numpy's and torch's generators, only this one is the same in every release.
-            generator = np.random.RandomState([self._seed, epoch])
-            self._order = generator.permutation(self._samples)
+            self._order = shuffled(self._samples, self._seed, epoch)
             self._order_epoch = epoch
         return list(map(int, self._order[span.start : span.stop]))
 
@@ -146,17 +143,8 @@ class Sampler:
         }
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Restores the position.
-
-        It refuses one that was saved with another order of samples, which would skip or repeat
-        some.
-        """
-        for key, own in self.state_dict().items():
-            if key != "step" and state.get(key) != own:
-                raise UsageError(
-                    f"the position was saved with {key}={state.get(key)}, but this sampler has "
-                    f"{key}={own}; resume with the same data and settings, or start afresh"
-                )
+        """Restores the position, unless it was saved with another order of samples."""
+        check_state({key: own for key, own in self.state_dict().items() if key != "step"}, state)
         self.step = state["step"]
 
     def _span(self, step: int) -> range:
@@ -165,3 +153,23 @@ class Sampler:
 
     def _rest_of_epoch(self) -> range:
         return range(self.step, (self.epoch + 1) * self.steps_per_epoch)
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 1 << 32:
+        raise UsageError(f"the seed is {seed}; use one from 0 to 2^32 - 1")
+
+
+def check_state(settings: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    """Refuses a position that was saved with other settings, which would skip or repeat samples."""
+    for key, own in settings.items():
+        if state.get(key) != own:
+            raise UsageError(
+                f"the position was saved with {key}={state.get(key)}, but this sampler has "
+                f"{key}={own}; resume with the same data and settings, or start afresh"
+            )
+
+
+def shuffled(samples: int, seed: int, epoch: int) -> npt.NDArray[np.int64]:
+    # Of numpy's and torch's generators, only this one is the same in every release.
+    return np.random.RandomState([seed, epoch]).permutation(samples)

@@ -38,20 +38,30 @@ class Scenario(NamedTuple):
     collectives: int = 6
     step: int = 1
     """Collectives a step."""
+    shards: tuple = (1,)
+    """The sizes of the replicas, which repeat."""
+
+    def replica_of(self, number):
+        """The process's replica, its shard, and that replica's size."""
+        for replica, size in enumerate(itertools.cycle(self.shards)):
+            if number < size:
+                return replica, number, size
+            number -= size
 
 
 def random_scenario(seed, kinds=KINDS):
     rng = random.Random(seed)
-    shards = rng.choice((1, 1, 1, 2))
-    ranks = shards * rng.randint(2, 5 if shards == 1 else 3)
+    shards = rng.choice(((1,),) * 6 + ((2,), (2, 1, 3)))
+    replicas = rng.randint(2, 5 if shards == (1,) else 3)
+    ranks = sum(itertools.islice(itertools.cycle(shards), replicas))
     least, most = rng.choice((1, 1, 2)), ranks + rng.choice((0, 2, 2))
-    rules = Rules(least, most, rng.random() < 0.05, rng.choice((None, 0.3)), shards)
+    rules = Rules(least, most, rng.random() < 0.05, rng.choice((None, 0.3)))
     at, faults = 0, []
     for _ in range(rng.randint(1, 4)):  # Half of them strike the recovery from the one before.
         at += rng.randrange(rng.choice((12, 60)) * ranks)
         seconds = rng.choice((0.05, 0.6, 1.2, 2.5))
         faults.append(Fault(at, rng.choice(kinds), rng.random() < 0.5, seconds))
-    return Scenario(seed, ranks, rules, tuple(faults), step=rng.choice((1, 1, 2)))
+    return Scenario(seed, ranks, rules, tuple(faults), step=rng.choice((1, 1, 2)), shards=shards)
 
 
 class Process:
@@ -59,9 +69,9 @@ class Process:
 
     def __init__(self, world, number, initial):
         self.world, self.name = world, f"p{number:02}"
-        shards = world.scenario.rules.shards
-        replica = number // shards
-        info = MemberInfo(self.name, f"r{replica:02}", number % shards, ("a", "b", "")[replica % 3])
+        replica, shard, shards = world.scenario.replica_of(number)
+        island = ("a", "b", "")[replica % 3]
+        info = MemberInfo(self.name, f"r{replica:02}", shard, island, shards=shards)
         self.member = world.member_class(info, "terms", world.scenario.rules, initial, TIMEOUTS)
         self.alive, self.draining, self.paused_until, self.lag = True, False, 0.0, 0.0
         self.strays_at = None
@@ -151,13 +161,12 @@ class Process:
             self.suspects = ()
             yield from self._sleep(self.world.delay())
         elif task is Task.CONNECT:
-            replica_group = [info for info in view.members if info.shard == me.shard]
-            donor = next(info.name for info in replica_group if not info.needs_state)
+            donor = next(info.name for info in view.members if not info.needs_state)
             if me.needs_state:
                 self.state = list((yield from self._receive(view, task, [donor]))[0])
             elif donor == self.name:
                 self._send(
-                    view, task, [s.name for s in replica_group if s.needs_state], tuple(self.state)
+                    view, task, [s.name for s in view.members if s.needs_state], tuple(self.state)
                 )
         elif task is Task.RUN:
             self.world.runs[self.name, len(self.state)] += 1
@@ -306,6 +315,10 @@ class Simulation:
             vars(process).update(traits)
             self.at(self.now, process, lambda: None)
 
+    def _start_a_replica(self):
+        _, _, shards = self.scenario.replica_of(len(self.processes))
+        self._start(shards, 99)
+
     def at(self, time, process, action):
         heapq.heappush(self._events, (time, next(self._order), process, action))
 
@@ -314,7 +327,7 @@ class Simulation:
 
     def send(self, sender, receiver, deliver):
         """False if a partition eats it. What a crashing process has in flight may be lost."""
-        self.messages += self.view is not None
+        self.messages += self.view is not None or "restart" in self.seen
         while self._faults and self._faults[0].message < self.messages:
             fault = self._faults.pop(0)
             ends = [end for end in (sender, receiver) if end is not STORE]
@@ -366,7 +379,11 @@ class Simulation:
                 self._struck.add(victim.name)
                 victim.draining = True
             case "join":
-                self.at(self.now, STORE, lambda: self._start(self.scenario.rules.shards, 99))
+                self.at(self.now, STORE, self._start_a_replica)
+            case "restart":  # The store comes back empty.
+                self._cuts.append((until, [STORE], everyone))
+                self.view, self.heartbeats = None, {}
+                self.seen.add("restart")
             case "idle newcomer":
                 self.at(self.now, STORE, lambda: self._start(1, 99, lag=fault.seconds))
             case "stray newcomer":
@@ -390,7 +407,10 @@ class Simulation:
 
     def swap(self, old, new):
         if self.view is old:
-            assert new.done >= len(self.results), "a result that was returned is void"
+            is_restored = old is None and "restart" in self.seen
+            assert is_restored or new.done >= len(self.results), (
+                "a result that was returned is void"
+            )
             self.view = new
             self.seen.update(why for _, why in new.history[-1].events)
 

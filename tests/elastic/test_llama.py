@@ -50,12 +50,14 @@ def _with_a_replacement(job, url, folder):
     patch(ElasticTrainer, "backward", scripted)
     if job.rank == 2:
         job.await_signal("room")
-    options = ["--store", url, "--ranks", 2, "--output", folder / "out", "--steps", 5, "--limit", 2]
+    output = folder / ("other" if job.rank == 2 else "out")
+    options = ["--store", url, "--ranks", 2, "--output", output, "--steps", 5, "--limit", 2]
     return _losses("train_elastic.py", folder, *options, RANK=job.rank, WORLD_SIZE=3)
 
 
 def _resumed_in_shards(job, url, folder, ports):
-    options = ["--store", url, "--ranks", 4, "--output", folder / "out", "--steps", 7, "--shard"]
+    output = folder / ("out" if job.rank < 2 else "other")
+    options = ["--store", url, "--ranks", 4, "--output", output, "--steps", 7, "--shard"]
     place = {"RANK": job.rank % 2, "WORLD_SIZE": 2, "MASTER_PORT": ports[job.rank // 2]}
     return _losses("train_elastic.py", folder, *options, **place)
 
@@ -69,11 +71,12 @@ def test_it_equals_one_process_through_a_death_a_join_and_a_resume(url, tmp_path
     (tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(9)))
     (expected,) = jobs.run("cpu", _alone, tmp_path)
     _, first, newcomer = jobs.run("nvidia,amd,cpu", _with_a_replacement, url, tmp_path, may_die=[0])
+    (tmp_path / "out/checkpoint.pt").unlink()  # The copy of the other "host" must do.
     ports = free_port(), free_port()
     rest = jobs.run("nvidia:2,amd:2", _resumed_in_shards, url, tmp_path, ports)[0]
     assert len(expected) == 7 and first | rest == pytest.approx(expected, abs=2e-4)
     assert newcomer == {step: first[step] for step in (4, 5)} and [*rest] == [6, 7]
 
     # A job that was killed between its last checkpoint and the export has only that left to do.
-    (exported := tmp_path / "out/model/model.safetensors").unlink()
+    (exported := tmp_path / "out/model/model.safetensors").unlink()  # That of the first run.
     assert jobs.run("cpu", _resumed_at_the_end, url, tmp_path) == [{}] and exported.exists()

@@ -46,6 +46,20 @@ def test_a_fault_at_every_message(kind):
             assert len(world.results) == 2
 
 
+def test_the_store_is_restarted_at_every_message_of_a_loss_and_a_join():
+    calm = Scenario(1, 3, Rules(1, 4), (Fault(40, "crash"), Fault(90, "join")), collectives=14)
+    for message in range(0, _run(calm).messages, 2):
+        faults = sorted((*calm.faults, Fault(message, "restart", seconds=0.3)))
+        assert len(_run(calm._replace(faults=tuple(faults))).results) == 14
+
+
+def test_random_faults_with_restarts_of_the_store():
+    kinds = ("restart", "restart", "crash", "lag", "drain", "join", "reset")
+    worlds = [_run(random_scenario(seed, kinds)) for seed in range(RUNS // 5)]
+    restarted = [world for world in worlds if "restart" in world.seen]
+    assert sum(len(world.results) == 6 for world in restarted) > 0.85 * len(restarted) > 0
+
+
 def test_a_crash_at_every_message_of_a_join():
     calm, seen = Scenario(1, 1, Rules(1, 2), (Fault(0, "join"),), collectives=12), set()
     assert len(_run(calm).results[-1][1]) == 2

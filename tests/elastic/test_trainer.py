@@ -22,6 +22,7 @@ from hetccl.elastic.protocol.tasks import Task
 from hetccl.elastic.session import Session
 from hetccl.elastic.store.membership_store import MembershipStore
 from hetccl.elastic.training import ElasticTrainer
+from hetccl.replication.reducer import Reducer
 from hetccl.training import Capacity, Sampler
 
 SAMPLES, BATCH, STEPS = 50, 12, 7  # The fifth batch is short, and a second epoch begins.
@@ -182,12 +183,12 @@ def _fall_silent(job, when):
     """Once, after the last send of a task, and until the others have gone on."""
     join, sessions = Session.join, []
     patch(Session, "join", lambda session: sessions.append(session) or join(session))
-    owner, name = (DataPlane, "vote") if when == "joining" else (ElasticTrainer, "_round")
+    owner, name = (DataPlane, "vote") if when == "joining" else (Reducer, "_run")
     task = getattr(owner, name)
 
     def then_pause(*arguments):
         value = task(*arguments)
-        if (when == "running" and not value.missing) or arguments[-1] == "settle":
+        if (when == "running" and value[1]) or arguments[-1] == "settle":
             patch(owner, name, task)
             with sessions[0]._heartbeat_thread.changed:  # Which stops the heartbeats.
                 job.await_signal("went on")

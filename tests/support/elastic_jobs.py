@@ -66,15 +66,21 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def session_of(owner):
+    """That of an elastic group, a trainer or a replicated job."""
+    return getattr(owner, "_group", getattr(owner, "_members", owner))._session
+
+
 def await_applicants(job, group, count=1):
     """Until every member would admit that many at its next step. Their ids must be their ranks.
 
     None goes on before all have seen them, since any member may be the one to write the next view.
     """
-    member, members = group._session.member, group.members
+    session = session_of(group)
+    member, members = session.member, group.members
 
     def applicants():
-        with group._session._heartbeat_thread.changed:
+        with session._heartbeat_thread.changed:
             return sum(
                 heartbeat.status == "applying"
                 and heartbeat.surveyed

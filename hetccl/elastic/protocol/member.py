@@ -10,7 +10,7 @@ trouble a member stops, and the next view brings the outcome of the collective t
 
 from collections.abc import Iterable, Mapping
 
-from hetccl.elastic.protocol import view_change
+from hetccl.elastic.protocol import fingerprints, restoration, view_change
 from hetccl.elastic.protocol.failure_detector import FailureDetector
 from hetccl.elastic.protocol.records import Heartbeat, MemberInfo, Rules, Status, Timeouts, View
 from hetccl.elastic.protocol.tasks import Request, Task, explain_wait
@@ -61,6 +61,9 @@ class Member:
         self.is_spare = False
         """Whether it ends with the job that it finds, rather than founding the next."""
         self._mismatch = ""
+        self._restoring: FailureDetector | None = None
+        """Set while the store lacks the view, to what has been heard in it meanwhile."""
+        self._may_found_at = 0.0
         self._task_view: View | None = None
         self._done_before_step = 0
         self._begin_wait(0.0)
@@ -71,7 +74,7 @@ class Member:
         self._extend_until = now + 2 * self.timeouts.timeout
 
     def _begin_view(self, now: float) -> None:
-        self.stopped = self._overdue = False
+        self.stopped = self._overdue = self._has_early_work = False
         self._stage, self._since = Task.OPEN, now
         self._ready: str | None = None
         self._reported_at: float | None = None
@@ -79,6 +82,17 @@ class Member:
         self._reached: dict[str, bool] = {}
 
     # The caller's side.
+
+    def begin_early_work(self) -> bool:
+        """Whether the data of the next call may start to move, before that call is made.
+
+        It may not if the view is about to change, since that would waste the work.
+        """
+        view = self.view
+        if view is None or self.error or not self.runs(view.key) or self._stage is not Task.GATE:
+            return False
+        self._has_early_work = not view.is_short and not self._sees_applicants(view)
+        return self._has_early_work
 
     def call(self, now: float, request: Request) -> None:
         self.calling = True
@@ -164,13 +178,15 @@ class Member:
         if self._stage is Task.GATE:
             # Nobody passes the gate without this vote, so stopping here wastes nobody's work.
             is_current = now - self.detector.at < self.timeouts.heartbeat_timeout / 2
-            may_admit = self._request.boundary and is_current
-            staying = len(view.members)
-            if may_admit and view_change.admissible(view, self.detector, staying, self.done):
+            may_admit = self._request.boundary and is_current and not self._has_early_work
+            if may_admit and self._sees_applicants(view):
                 self._stop()
             if self.stopped or view.is_short:
                 return Task.WAIT
         return self._stage
+
+    def _sees_applicants(self, view: View) -> bool:
+        return bool(view_change.admissible(view, self.detector, len(view.members), self.done))
 
     def _all_ready(self, view: View) -> bool:
         heartbeats = self.detector.of_members(view).values()
@@ -178,7 +194,7 @@ class Member:
 
     def _commit(self) -> None:
         self.done += 1
-        self.held = False
+        self.held = self._has_early_work = False
         self._decided = True
         self._stage = Task.GATE
 
@@ -224,11 +240,19 @@ class Member:
         self, view: View | None, heartbeats: Mapping[str, Heartbeat], now: float
     ) -> View | None:
         """Takes one atomic read of the store. Returns a view to swap in for that one, if any."""
-        if self.error or self.is_ahead_of(view):
+        if view and self.view and self.info.id >= 0 and restoration.have_diverged(view, self.view):
+            self.end(
+                PeerLostError("the store was restarted, and the job went on without this rank")
+            )
+        if self.error:
             return None
-        expected = [info.name for info in view.members] if view else []
+        if self.is_ahead_of(view):
+            return self._view_to_restore(heartbeats, now)
+        self._restoring = None
+        latest = view or self.view
+        expected = [info.name for info in latest.members] if latest else []
         self.detector.update(heartbeats, expected, now)
-        if view and (self.view is None or view.key != self.view.key):
+        if view and view != self.view:
             self._adopt(view, now)
         if self.error:
             return None
@@ -245,10 +269,20 @@ class Member:
         return view_change.next_view(view, self.detector, waited, grace)
 
     def is_ahead_of(self, stored: View | None) -> bool:
-        """Whether the store was emptied or set back, which makes it as good as none."""
-        if stored is None or self.view is None:
-            return self.info.id >= 0
-        return stored.job == self.view.job and stored.epoch < self.view.epoch
+        """Whether the store was emptied or set back. It is as good as none until it is restored."""
+        if self.view is None or self.info.id < 0:
+            return False
+        return restoration.is_behind(stored, self.view)
+
+    def missed_store(self, now: float) -> None:
+        """A store that comes back empty may have a job, whose members must get to speak first."""
+        self._may_found_at = now + 2 * self.timeouts.heartbeat_interval
+
+    def _view_to_restore(self, heartbeats: Mapping[str, Heartbeat], now: float) -> View | None:
+        assert self.view is not None
+        self._restoring = self._restoring or FailureDetector(self.timeouts.heartbeat_timeout)
+        self._restoring.update(heartbeats, [info.name for info in self.view.members], now)
+        return self.view if restoration.may_restore(self.view, self._restoring) else None
 
     def probes(self) -> list[str]:
         """Whom to dial. That does nothing while there is a link, and fails if the peer is gone."""
@@ -270,11 +304,16 @@ class Member:
             self._stop()
 
     def _others(self) -> list[str]:
-        """The other members that are not known to be gone, from the one after this."""
+        """The other members that are not known to be gone, from the one after this.
+
+        For a newcomer, one member of each host stands for all, since links are costly to open.
+        """
         members = self.view.members if self.view else ()
         ring = sorted(members, key=lambda info: info.id < self.info.id)
-        names = (info.name for info in ring if info.name != self.info.name)
-        return [name for name in names if not self.detector.is_gone(name)]
+        ring = [i for i in ring if i.name != self.info.name and not self.detector.is_gone(i.name)]
+        if self.info.id < 0:
+            ring = list({info.network or info.name: info for info in ring}.values())
+        return [info.name for info in ring]
 
     def _stop_if_needed(self, view: View, now: float) -> None:
         """Stop if another member has, or if one is missed or overdue."""
@@ -282,6 +321,9 @@ class Member:
             self._stop()
             return
         if not self.calling or self._decided:
+            # Early work that waits for a lost member may keep the caller from making its call.
+            if self._has_early_work and any(self.detector.is_gone(i.name) for i in view.members):
+                self._stop()
             return
         has_waited_long = now > self._since + self.timeouts.heartbeat_timeout
         if not view.is_short and has_waited_long and now < self._extend_until:
@@ -305,20 +347,23 @@ class Member:
         if view and self.info.id >= 0:
             if self.detector.is_over(view):
                 self.end(PeerLostError("this rank was left out, and the job has ended since"))
-            elif len(self.detector.shards_of(self.info)) < view.rules.shards:
+            elif len(self.detector.shards_of(self.info)) < self.info.shards:
                 self.end(PeerLostError("another shard of this replica is lost; start it afresh"))
             return None
         running = view and any(self.detector.is_alive(info.name) for info in view.members)
         if view and running and view.fingerprint != self._fingerprint:
-            self.end(
-                MismatchError(f"refused: the job has {view.fingerprint}, not {self._fingerprint}")
-            )
+            difference = fingerprints.difference(view.fingerprint, self._fingerprint)
+            self.end(MismatchError(f"refused: the job has {difference}"))
         # A spare that outlives its job must not start that again from the beginning.
         if running and now > self._since + 2 * self.timeouts.heartbeat_timeout:
             self.is_spare = True
         if view and self.is_spare:
             if self.detector.is_over(view):
                 self.end(PeerLostError("the job has ended before this rank was admitted"))
+            return None
+        # An empty store may have just been restarted. A job's members are heard within a few polls.
+        heard_by = self.detector.watching_since + 3 * self.timeouts.poll(1)
+        if view is None and now < max(heard_by, self._may_found_at):
             return None
         job = f"{self.info.name}@{now}"
         return view_change.first_view(

@@ -3,14 +3,16 @@
 The records are stored as JSON arrays, so the order of their fields is a stored format.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-FORMAT = 3
+FORMAT = 4
 """The version of these records, and of the state that a newcomer is sent.
 
-Before version 3, records were not compressed, and a heartbeat was stored whole. In version 1 it has
-no `mismatch`.
+Before version 4, a `MemberInfo` ends with `needs_state`. Before version 3, records were not
+compressed, and a heartbeat was stored whole. In version 1 it has no `mismatch`.
 """
 MAX_RANKS = 256
 
@@ -25,7 +27,7 @@ class Rules(NamedTuple):
     straggler: float | None = None
     """The `straggler_timeout`, in seconds."""
     shards: int = 1
-    """The number of members in each replica of the model."""
+    """Only in records before version 4, whose replicas all had this many members."""
 
 
 class Timeouts(NamedTuple):
@@ -63,6 +65,20 @@ class MemberInfo(NamedTuple):
     """Negative until the process is first admitted."""
     needs_state: bool = True
     """Whether it has yet to get the job's state."""
+    shards: int = 1
+    """The number of members in its replica."""
+    step: int = 0
+    """The step of the state with which it started, such as a checkpoint's."""
+    network: str = ""
+    """Equal for the processes that share a host's NICs."""
+
+
+def replicas_of(members: Iterable[MemberInfo]) -> list[list[MemberInfo]]:
+    """Groups members by replica, in the order of their first mention. Each is sorted by shard."""
+    replicas: dict[str, list[MemberInfo]] = defaultdict(list)
+    for info in members:
+        replicas[info.replica].append(info)
+    return [sorted(replica, key=lambda info: info.shard) for replica in replicas.values()]
 
 
 class Reason(StrEnum):

@@ -3,7 +3,7 @@
 Any member may propose, and the store's compare-and-swap picks one proposal for each epoch.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from hetccl.elastic.protocol.failure_detector import FailureDetector
@@ -15,6 +15,7 @@ from hetccl.elastic.protocol.records import (
     Rules,
     Status,
     View,
+    replicas_of,
 )
 
 _HISTORY = 32
@@ -51,9 +52,17 @@ def first_view(
         for heartbeat in _applications(old, fingerprint, detector)
         if heartbeat.info.id < 0
     ]
-    members = _whole_replicas(founders, rules.shards, rules.max_ranks)
+    members = _whole_replicas(founders, rules.max_ranks)
     if len(members) < initial:
         return None
+    return founded(job, fingerprint, rules, members)
+
+
+def founded(job: str, fingerprint: str, rules: Rules, members: list[MemberInfo]) -> View:
+    """A job's first view. Ids follow the ranks, which begin the names, if no two are the same."""
+    ranks = {info.name.partition("-")[0] for info in members}
+    if len(ranks) == len(members):
+        members = sorted(members, key=lambda info: info.name)
     return _with_members(View(job, fingerprint, rules, (), 0, ()), 0, 0, [], members, {})
 
 
@@ -74,7 +83,7 @@ def next_view(view: View, detector: FailureDetector, waited: float, grace: float
         gone = late
     done = committed_count(reports.values())
     kept = [reports[info.name].info for info in view.members if info.name not in gone]
-    if done and not _have_state(kept, view.rules):  # The job ends, but with an outcome.
+    if done and not _have_state(kept):  # The job ends, but with an outcome.
         gone |= {info.name: Reason.STATELESS for info in kept}
         kept = []
     at_boundary = any(report.boundary and report.results == done for report in reports.values())
@@ -106,7 +115,7 @@ def admissible(view: View, detector: FailureDetector, staying: int, done: int) -
         for heartbeat in heartbeats
         if heartbeat.overdue or heartbeat.info.island not in awaited
     ]
-    return _whole_replicas(heartbeats, view.rules.shards, view.rules.max_ranks - staying)
+    return _whole_replicas(heartbeats, view.rules.max_ranks - staying)
 
 
 def is_disputed(reports: Mapping[str, Heartbeat]) -> bool:
@@ -130,14 +139,18 @@ def _applications(
     ]
 
 
-def _whole_replicas(heartbeats: Sequence[Heartbeat], shards: int, room: int) -> list[MemberInfo]:
-    """The applicants whose replicas are complete and fit the room, former members first."""
-    replicas: dict[str, list[MemberInfo]] = defaultdict(list)
+def _whole_replicas(heartbeats: Sequence[Heartbeat], room: int) -> list[MemberInfo]:
+    """The applicants whose replicas are complete and fit the room.
+
+    Former members come first, and then those with the newest state.
+    """
     infos = [heartbeat.info for heartbeat in heartbeats]
-    for info in sorted(infos, key=lambda info: (info.id < 0, info.replica, info.shard)):
-        replicas[info.replica].append(info)
-    whole = [members for members in replicas.values() if len(members) == shards]
-    return [info for members in whole[: room // shards] for info in members]
+    infos.sort(key=lambda info: (info.id < 0, -info.step, info.replica))
+    chosen: list[MemberInfo] = []
+    for replica in replicas_of(infos):
+        if len(replica) == replica[0].shards and len(chosen) + len(replica) <= room:
+            chosen += replica
+    return sorted(chosen, key=lambda info: (info.replica, info.shard))
 
 
 def _absent(
@@ -205,13 +218,14 @@ def _late(
     mates = {info.name: Reason.ISLAND for info in view.members if info.island in islands}
     for choice in (_with_replicas(view, mates | late), _with_replicas(view, late)):
         kept = [report.info for name, report in reports.items() if name not in choice]
-        if len(kept) >= view.rules.min_ranks and _have_state(kept, view.rules):
+        if len(kept) >= view.rules.min_ranks and _have_state(kept):
             return choice
     return None
 
 
-def _have_state(members: Collection[MemberInfo], rules: Rules) -> bool:
-    return len({info.shard for info in members if not info.needs_state}) == rules.shards
+def _have_state(members: Collection[MemberInfo]) -> bool:
+    """Whether some replica has all of the job's state."""
+    return any(not any(info.needs_state for info in each) for each in replicas_of(members))
 
 
 def _with_replicas(view: View, gone: dict[str, Reason]) -> dict[str, Reason]:
@@ -237,9 +251,9 @@ def _with_members(
         members.append(info._replace(needs_state=True))
         events.append((info.id, Reason.JOINED))
     members.sort(key=lambda info: info.id)
-    if not done and not _have_state(members, view.rules):  # Nothing has run, so any state will do.
-        members = [
-            info._replace(needs_state=info.replica != members[0].replica) for info in members
-        ]
+    lacking = {info.replica for info in members if info.needs_state}
+    if members and not done and not _have_state(members):  # Nothing has run yet.
+        lacking.remove(max(members, key=lambda info: info.step).replica)
+    members = [info._replace(needs_state=info.replica in lacking) for info in members]
     history = (*view.history, Change(epoch, done, tuple(events)))[-_HISTORY:]
     return view._replace(members=tuple(members), next_id=next_id, history=history)

@@ -1,0 +1,228 @@
+"""`replicate`, and the job that it returns."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hetccl.elastic.session import Drained
+from hetccl.elastic.state import JobState
+from hetccl.engine import exits
+from hetccl.engine.errors import DeadlineError, PeerLostError, UsageError
+from hetccl.replication.checkpoints import Checkpoints
+from hetccl.replication.fixed_members import FixedMembers
+from hetccl.replication.hooks import BackwardHooks
+from hetccl.replication.local_replica import LocalReplica
+from hetccl.replication.members import ElasticMembers, Members
+from hetccl.replication.options import (
+    DEFAULT_BUCKET_MB,
+    DEFAULT_RESYNC_EVERY,
+    Options,
+    check_training,
+)
+from hetccl.replication.synchronizer import Progress, SharedState, Synchronizer
+from hetccl.settings import DEFAULT_TIMEOUT
+
+
+def replicate(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    store: str | None = None,
+    state: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    resync_every: int | None = DEFAULT_RESYNC_EVERY,
+    bucket_cap_mb: float = DEFAULT_BUCKET_MB,
+    **policies: Any,
+) -> "Job":
+    """From now on, `backward()` leaves in each `grad` the mean over all replicas of the model.
+
+    Call it in place of the DDP wrapper, or after `fully_shard`. It returns once the model, the
+    optimizer and the objects in `state` hold the job's values. With a `store`, or HETCCL_STORE, the
+    job is elastic and `policies` are those of `ElasticGroup`. Otherwise its members are the ranks
+    of torch's default group.
+    """
+    options = Options.parse(
+        store=store,
+        checkpoint=checkpoint,
+        save_every=save_every,
+        resync_every=resync_every,
+        bucket_cap_mb=bucket_cap_mb,
+        **policies,
+    )
+    return Job(model, optimizer, state or {}, options)
+
+
+class Job:
+    """This rank's part in the training. `replicate` makes it."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any], options: Options
+    ) -> None:
+        self._local = local = LocalReplica(model)
+        check_training(model, optimizer, state)
+        self._options, self._pid = options, os.getpid()
+        self._progress = Progress(options.first_step)
+        saved = {"model": model, "optimizer": optimizer, **state, "hetccl.progress": self._progress}
+        self._checkpoints = self._restore(saved)
+        shared = SharedState()
+        self._members = self._join(saved | shared.objects())
+        self._synchronizer = Synchronizer(
+            model, optimizer, state, local, self._members, self._progress, shared, options
+        )
+        self._is_syncing = True
+        self._is_closed = False
+        self._error: BaseException | None = None
+        self._hooks = BackwardHooks(local.parameters, self._on_gradient, self._after_backward)
+        self._step_hook = optimizer.register_step_post_hook(self._after_optimizer_step)
+        exits.register(self._close_at_exit)
+        with self._ending_on_error():
+            self._synchronizer.begin()
+
+    @property
+    def id(self) -> int:
+        """This member's id, which no other process ever gets. Without a store, its rank."""
+        return self._members.id
+
+    @property
+    def steps(self) -> int:
+        """The number of optimizer steps that the job has taken. A newcomer starts at the job's."""
+        return self._progress.steps
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The ids of the members, as last heard. Only `contributors` are agreed."""
+        return tuple(info.id for info in self._members.view.members)
+
+    @property
+    def contributors(self) -> tuple[int, ...]:
+        """The ids of the members whose gradients are in the last mean."""
+        return self._synchronizer.contributors
+
+    def weigh(self, loss: Tensor, count: float | Tensor) -> Tensor:
+        """Marks a loss as the mean over `count` samples or tokens. Call `backward()` on the result.
+
+        The gradient is then that of the mean over all of them, on all members and in all passes
+        of the step.
+        """
+        return loss * self._synchronizer.weight.add(float(count))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A `backward()` in here only adds to this rank's gradient, as under DDP."""
+        was_syncing, self._is_syncing = self._is_syncing, False
+        try:
+            yield
+        finally:
+            self._is_syncing = was_syncing
+
+    def drain(self) -> None:
+        """Does what SIGTERM does: the next `backward()` saves, leaves and raises `Drained`."""
+        self._members.drain()
+
+    def close(self) -> None:
+        """Leaves the job, saves the last checkpoint, and takes the hooks off the model."""
+        self._hooks.remove()
+        self._step_hook.remove()
+        self._end(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._end(error)
+        finally:
+            self.close()
+
+    def _restore(self, saved: Mapping[str, Any]) -> Checkpoints | None:
+        if self._options.checkpoint is None:
+            return None
+        timeout = self._options.policies.get("timeout", DEFAULT_TIMEOUT)
+        state = JobState(saved, self._local.shard)
+        checkpoints = Checkpoints(self._options.checkpoint, state, self._local, timeout)
+        checkpoints.restore()
+        return checkpoints
+
+    def _join(self, state: Mapping[str, Any]) -> Members:
+        options = self._options
+        replica = self._local.describe(self.steps, options.facts())
+        if not options.store:
+            drains = options.checkpoint is not None
+            return FixedMembers(replica, state, options.policies.get("timeout"), drains)
+        return ElasticMembers(
+            options.store, self._local, replica, state, lambda: self.steps, **options.policies
+        )
+
+    def _on_gradient(self, index: int) -> None:
+        if self._error:
+            raise UsageError(f"the job has ended with {self._error!r}; close it, or exit")
+        self._synchronizer.on_gradient(index, self._is_syncing)
+
+    def _after_backward(self) -> None:
+        if not self._is_syncing:
+            return
+        with self._ending_on_error():
+            self._synchronizer.end_backward()
+            self._save_if_due()
+            self._synchronizer.agree()
+
+    def _after_optimizer_step(self, *_: object) -> None:
+        self._progress.steps += 1
+        self._synchronizer.passes.on_optimizer_step()
+
+    def _save_if_due(self) -> None:
+        """Only now has the user surely finished the last step, with its scheduler and all."""
+        every, checkpoints = self._options.save_every, self._checkpoints
+        if checkpoints and every and self.steps % every == 0 and self.steps != checkpoints.tried:
+            self._members.flush()
+            self._local.on_any_shard(False)  # Raises if FSDP2's collectives have failed.
+            checkpoints.save(self._members.view.job, self.steps)
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._error = error
+            self._end(error)
+            raise
+
+    def _close_at_exit(self) -> None:
+        self._end(getattr(sys, "last_value", None))
+
+    def _end(self, error: BaseException | None) -> None:
+        """Leaves before it saves, so that the others need not wait."""
+        if self._is_closed or os.getpid() != self._pid:
+            return
+        self._is_closed = True
+        exits.unregister(self._close_at_exit)
+        checkpoints, may_save = self._checkpoints, self._is_state_sound(error)
+        try:
+            if checkpoints and may_save:
+                self._members.flush()
+        finally:
+            self._members.leave(error)
+            self._synchronizer.reducer.release()
+        if checkpoints and may_save:
+            checkpoints.save_last(self._members.view.job, self.steps)
+        elif checkpoints:
+            checkpoints.wait()
+
+    def _is_state_sound(self, error: BaseException | None) -> bool:
+        """Whether the state is that between two steps, on every shard."""
+        if error is None or isinstance(error, Drained):
+            return True
+        if not self._options.store:  # A device may have applied the result of a failed collective.
+            return False
+        if error is self._error:
+            is_whole = self._local.shard.total == 1
+            return isinstance(error, DeadlineError | PeerLostError) and is_whole
+        # SIGTERM may also have ended a DataLoader's workers, or have been handled by a framework.
+        is_exiting = self._members.is_draining or isinstance(error, SystemExit)
+        return is_exiting and not self._synchronizer.passes.count
