@@ -29,8 +29,14 @@ RANKS = parse_layout("nvidia:2,amd:2,cpu:1")
 TIMEOUT = 15.0  # So the heartbeat timeout is 1.5 s.
 HANG_SECONDS = 60.0
 WEIGHTS = {
-    "kill": 45, "kill two": 10, "drain": 12, "stop": 15, "unplug": 9, "separate": 1,
-    "restart the store": 5, "restart the store and kill": 3,
+    "kill": 45,
+    "kill two": 10,
+    "drain": 12,
+    "stop": 15,
+    "unplug": 9,
+    "separate": 1,
+    "restart the store": 5,
+    "restart the store and kill": 3,
 }
 
 

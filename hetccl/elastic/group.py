@@ -12,7 +12,7 @@ from hetccl.elastic import operations
 from hetccl.elastic.data_plane import DataPlane, Replica
 from hetccl.elastic.protocol.records import MAX_RANKS, Rules, Timeouts, View
 from hetccl.elastic.protocol.tasks import Request
-from hetccl.elastic.session import LeftOutError, Session
+from hetccl.elastic.session import Call, LeftOutError, Session
 from hetccl.elastic.shards import Shard
 from hetccl.elastic.sigterm import SigtermHandler
 from hetccl.elastic.state import JobState
@@ -89,7 +89,7 @@ class ElasticGroup:
         timeouts = Timeouts(min(timeout, _MAX_TIMEOUT))
         self._session = Session(store, rules, initial_ranks, timeouts, everything, self._replica)
         self._session.join()
-        self._sigterm = SigtermHandler(self.drain, lambda: not self._session.member.error)
+        self._sigterm = SigtermHandler(self.drain, self._handles_sigterm)
 
     @property
     def id(self) -> int:
@@ -189,7 +189,7 @@ class ElasticGroup:
             self._session.join()
             raise LeftOutError("this rank is back, with a newer state than its input was made from")
         value, view = self._run_until_committed(
-            signature, body, Request(begins_step), may_drain=begins_step
+            Call(signature, body, Request(begins_step), may_drain=begins_step)
         )
         step = self.steps
         if begins_step:
@@ -197,10 +197,11 @@ class ElasticGroup:
         members = (info for info in view.members if info.shard == self._session.member.info.shard)
         return Result(tuple(info.id for info in members), view.epoch, step, value)
 
-    def _run_until_committed(
-        self, signature: str, body: Callable[[DataPlane], Any], request: Request, may_drain: bool
-    ) -> tuple[Any, View]:
-        return self._session.run(signature, body, request, may_drain)
+    def _run_until_committed(self, call: Call) -> tuple[Any, View]:
+        return self._session.run(call)
+
+    def _handles_sigterm(self) -> bool:
+        return not self._session.member.error
 
     def _run_operation(self, x: Any, operation: operations.ElasticOperation) -> Result:
         self._await_device(x)  # So a late device is late at the gate, where stragglers are told.

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from hetccl import settings
 from hetccl.core.group import GroupOptions
@@ -32,7 +32,6 @@ from hetccl.engine.errors import (
 from hetccl.engine.exhaustion import explaining_system_errors
 
 _log = logging.getLogger("hetccl")
-_Value = TypeVar("_Value")
 
 
 class LeftOutError(HetcclError):
@@ -41,6 +40,21 @@ class LeftOutError(HetcclError):
 
 class Drained(SystemExit):
     """This rank was asked to drain, and has left. If nothing catches it, the exit status is 0."""
+
+
+class Call(NamedTuple):
+    """What the members do together, once or until its result stands."""
+
+    signature: str
+    body: Callable[[DataPlane], Any]
+    request: Request
+    may_drain: bool
+    """Whether this rank may leave instead, if it has been asked to."""
+    start: Callable[[DataPlane], None] = lambda data_plane: None
+    """Starts the collectives that other members may have started early, and so are waiting for."""
+
+
+_JOIN = Call("", lambda data_plane: None, Request(boundary=True, joining=True), may_drain=True)
 
 
 class Session:
@@ -87,7 +101,7 @@ class Session:
     def join(self) -> None:
         """Returns once this rank is a member, and has the state."""
         try:
-            self._serve("", None, Request(boundary=True, joining=True), may_drain=True)
+            self.run(_JOIN)
         except PeerLostError as error:
             if self._joins_only and self.member.info.id < 0:  # It is no failure of this rank's.
                 _log.warning("%s", error)
@@ -102,11 +116,21 @@ class Session:
         with self._heartbeat_thread.changed:
             return self._data_plane if self.member.begin_early_work() else None
 
-    def run(
-        self, signature: str, body: Callable[[DataPlane], _Value], request: Request, may_drain: bool
-    ) -> tuple[_Value, View]:
-        """Run `body` until its result stands, and return that with the view in which it ran."""
-        outcome: tuple[_Value, View] = self._serve(signature, body, request, may_drain)
+    def run(self, call: Call) -> tuple[Any, View]:
+        """Run the call until its result stands, and return that with the view in which it ran."""
+        if os.getpid() != self._pid:
+            raise UsageError("the group belongs to the process that this one was forked from")
+        with self._heartbeat_thread.changed:
+            if self.member.calling and not self.member.error:
+                raise UsageError("the group is in a call already; use it from one thread at a time")
+            self.member.call(time.monotonic(), call.request)
+        try:
+            outcome: tuple[Any, View] = self._do_tasks(call)
+        except LeftOutError:
+            raise
+        except BaseException as error:
+            self.close(error)
+            raise
         return outcome
 
     def close(self, cause: BaseException | None = None) -> None:
@@ -128,35 +152,12 @@ class Session:
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))
 
-    def _serve(
-        self,
-        signature: str,
-        body: Callable[[DataPlane], Any] | None,
-        request: Request,
-        may_drain: bool,
-    ) -> Any:
-        if os.getpid() != self._pid:
-            raise UsageError("the group belongs to the process that this one was forked from")
-        with self._heartbeat_thread.changed:
-            if self.member.calling and not self.member.error:
-                raise UsageError("the group is in a call already; use it from one thread at a time")
-            self.member.call(time.monotonic(), request)
-        try:
-            return self._do_tasks(signature, body, may_drain)
-        except LeftOutError:
-            raise
-        except BaseException as error:
-            self.close(error)
-            raise
-
-    def _do_tasks(
-        self, signature: str, body: Callable[[DataPlane], Any] | None, may_drain: bool
-    ) -> Any:
+    def _do_tasks(self, call: Call) -> Any:
         outcome = None
         has_run = False
         self._vendor_errors = 0
         while True:
-            task, view = self._next_task(may_drain and not has_run)
+            task, view = self._next_task(call.may_drain and not has_run)
             if task is Task.RETURN:
                 return outcome
             assert view is not None
@@ -169,14 +170,18 @@ class Session:
                     ready = data_plane.open()
                 elif task is Task.CONNECT:
                     self._connect(data_plane)
-                elif task is Task.RUN and body:
+                elif task is Task.RUN:
                     if has_run:
                         self.retries += 1
                     has_run = True
                     outcome = None  # So that there are never two copies.
-                    outcome = body(data_plane), view
+                    outcome = call.body(data_plane), view
+                elif task is Task.GATE:
+                    if self.member.allows_early_work:
+                        call.start(data_plane)
+                    data_plane.vote(call.signature)
                 else:
-                    data_plane.vote(signature if task is Task.GATE else task.name.lower())
+                    data_plane.vote(task.name.lower())
             except HetcclError as error:
                 self._report(data_plane, error)
             else:

@@ -12,6 +12,9 @@ class SigtermHandler:
     def __init__(self, on_signal: Callable[[], None], is_wanted: Callable[[], bool]) -> None:
         self._on_signal, self._is_wanted, self._pid = on_signal, is_wanted, os.getpid()
         self._wakeup_fd: int | None = None
+        self._is_closed = False
+        self._was_heard = False
+        """Whether the thread has acted on a signal, for which Python has yet to call `_handle`."""
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._handle)
 
@@ -33,6 +36,7 @@ class SigtermHandler:
         ).start()
 
     def close(self) -> None:
+        self._is_closed = True
         if self._is_installed():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if _is_main_thread():
@@ -42,7 +46,8 @@ class SigtermHandler:
         return _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._handle
 
     def _handle(self, number: int, _: object) -> None:
-        if os.getpid() == self._pid and self._is_wanted():
+        was_heard, self._was_heard = self._was_heard, False
+        if os.getpid() == self._pid and (was_heard or (self._is_wanted() and not self._is_closed)):
             self._on_signal()
             return
         signal.signal(number, signal.SIG_DFL)
@@ -51,6 +56,7 @@ class SigtermHandler:
     def _listen(self, reader: int) -> None:
         while numbers := os.read(reader, 64):
             if signal.SIGTERM in numbers:
+                self._was_heard = True
                 self._on_signal()
         os.close(reader)
 

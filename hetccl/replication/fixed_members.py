@@ -1,7 +1,7 @@
 """The ranks of torch's default group, as a job whose first view lasts for ever."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -14,14 +14,13 @@ from hetccl.elastic.communicator_cache import CommunicatorCache
 from hetccl.elastic.data_plane import DataPlane, Replica, new_member_info, new_name, offer_memory
 from hetccl.elastic.protocol import fingerprints, view_change
 from hetccl.elastic.protocol.records import MemberInfo, Rules, View
-from hetccl.elastic.protocol.tasks import Request
+from hetccl.elastic.session import Call
 from hetccl.elastic.sigterm import SigtermHandler
 from hetccl.elastic.state import JobState
 from hetccl.elastic.state_transfer import log_first_state, transfer_state
 from hetccl.engine.errors import MismatchError
 from hetccl.engine.exhaustion import explaining_system_errors
 from hetccl.islands.peer_info import publish
-from hetccl.replication.members import Value
 from hetccl.settings import DEFAULT_TIMEOUT
 from hetccl.torch_backend import ProcessGroupHetccl
 from hetccl.training.exchange import all_gather_json
@@ -74,10 +73,8 @@ class FixedMembers:
     def begin_early_work(self) -> DataPlane:
         return self._plane
 
-    def run(
-        self, signature: str, body: Callable[[DataPlane], Value], request: Request, may_drain: bool
-    ) -> tuple[Value, View]:
-        return body(self._plane), self.view
+    def run(self, call: Call) -> tuple[Any, View]:
+        return call.body(self._plane), self.view
 
     def finish(self, works: Iterable[Work]) -> None:
         for work in works:
@@ -96,6 +93,8 @@ class FixedMembers:
             for comm in (self._plane.control, *self._plane.replica_groups.values()):
                 comm.group.abort(f"it raised {type(error).__name__}")
         self._plane.close()
+
+    def close(self) -> None:
         if self._sigterm:
             self._sigterm.close()
 

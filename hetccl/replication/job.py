@@ -202,17 +202,19 @@ class Job:
             return
         self._is_closed = True
         exits.unregister(self._close_at_exit)
-        checkpoints, may_save = self._checkpoints, self._is_state_sound(error)
-        try:
+        checkpoints = self._checkpoints
+        may_save = checkpoints is not None and self._is_state_sound(error)
+        with contextlib.closing(self._members):
+            try:
+                if may_save:
+                    self._members.flush()
+            finally:
+                self._members.leave(error)
+                self._synchronizer.reducer.release()
             if checkpoints and may_save:
-                self._members.flush()
-        finally:
-            self._members.leave(error)
-            self._synchronizer.reducer.release()
-        if checkpoints and may_save:
-            checkpoints.save_last(self._members.view.job, self.steps)
-        elif checkpoints:
-            checkpoints.wait()
+                checkpoints.save_last(self._members.view.job, self.steps)
+            elif checkpoints:
+                checkpoints.wait()
 
     def _is_state_sound(self, error: BaseException | None) -> bool:
         """Whether the state is that between two steps, on every shard."""

@@ -3,20 +3,18 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from hetccl.core.work import Work
 from hetccl.elastic import operations
 from hetccl.elastic.data_plane import DataPlane, Replica
 from hetccl.elastic.group import ElasticGroup, Result
 from hetccl.elastic.protocol.records import View, replicas_of
-from hetccl.elastic.protocol.tasks import Request
-from hetccl.elastic.session import LeftOutError
+from hetccl.elastic.session import Call, LeftOutError
 from hetccl.engine.errors import DeadlineError, UsageError
 from hetccl.replication.local_replica import LocalReplica
 
 _log = logging.getLogger("hetccl")
-Value = TypeVar("Value")
 
 
 class Members(Protocol):
@@ -40,20 +38,21 @@ class Members(Protocol):
     def begin_early_work(self) -> DataPlane | None:
         """The data plane of the next `run`, if collectives may start on it before that."""
 
-    def run(
-        self, signature: str, body: Callable[[DataPlane], Value], request: Request, may_drain: bool
-    ) -> tuple[Value, View]:
-        """Runs `body` on all members, again if need be, until its result stands."""
+    def run(self, call: Call) -> tuple[Any, View]:
+        """Runs it on all members, again if need be, until its result stands."""
 
     def finish(self, works: Iterable[Work]) -> None:
-        """Makes the results of these collectives safe to use, inside a `body`."""
+        """Makes the results of these collectives safe to use, inside a call's body."""
 
     def flush(self) -> None:
         """Raises if any result that has been used so far was not sound."""
 
     def drain(self) -> None: ...
 
-    def leave(self, error: BaseException | None) -> None: ...
+    def leave(self, error: BaseException | None) -> None:
+        """Leaves the job. SIGTERM stays harmless until `close`, so that there is time to save."""
+
+    def close(self) -> None: ...
 
 
 class ElasticMembers(ElasticGroup):
@@ -106,18 +105,13 @@ class ElasticMembers(ElasticGroup):
         self._session.join()
 
     def begin_early_work(self) -> DataPlane | None:
-        # A device may run all its work in one queue. Its rank could then not finish backward before
-        # a straggler, and so nobody would be early enough to leave that one out.
-        waits_for_stragglers = self.view.rules.straggler and self._local.device.type != "cpu"
-        self._early_plane = None if waits_for_stragglers else self._session.begin_early_work()
+        self._early_plane = self._session.begin_early_work()
         return self._early_plane
 
-    def run(
-        self, signature: str, body: Callable[[DataPlane], Value], request: Request, may_drain: bool
-    ) -> tuple[Value, View]:
+    def run(self, call: Call) -> tuple[Any, View]:
         self.await_device()  # So a late device is late at the gate, where stragglers are told.
         self._early_plane = None
-        return self._run_until_committed(signature, body, request, may_drain)
+        return self._run_until_committed(call)
 
     def await_device(self) -> None:
         """Waits for what is now on the current stream."""
@@ -137,30 +131,31 @@ class ElasticMembers(ElasticGroup):
 
     def leave(self, error: BaseException | None) -> None:
         self._session.close(error)
-        self.close()
+
+    def _handles_sigterm(self) -> bool:
+        return True
 
     def _run_operation(self, x: Any, operation: operations.ElasticOperation) -> Result:
         if len(set(map(len, replicas_of(self.view.members)))) > 1:
             raise UsageError("these collectives need replicas that have equally many shards")
         return super()._run_operation(x, operation)
 
-    def _run_until_committed(
-        self, signature: str, body: Callable[[DataPlane], Any], request: Request, may_drain: bool
-    ) -> tuple[Any, View]:
+    def _run_until_committed(self, call: Call) -> tuple[Any, View]:
         """If one shard is left out then all are, though the others may hold a result that stands.
 
         They compare only after a call that stood. Otherwise none has a result, and one may still
         be joining, which it cannot finish while the others wait for it here.
         """
         try:
-            outcome = super()._run_until_committed(signature, body, request, may_drain)
+            outcome = super()._run_until_committed(call)
         except LeftOutError:
             if self._missed_call_stood():
                 self._is_any_shard_left_out(True)
             raise
         if self._is_any_shard_left_out(False):
             # The replica has been dropped, so this raises as soon as this shard has heard so.
-            super()._run_until_committed(signature, lambda data_plane: None, request, may_drain)
+            nothing = Call(call.signature, lambda data_plane: None, call.request, call.may_drain)
+            super()._run_until_committed(nothing)
         return outcome
 
     def _is_any_shard_left_out(self, is_this: bool) -> bool:

@@ -16,6 +16,7 @@ from hetccl.core.work import Work
 from hetccl.elastic.data_plane import DataPlane
 from hetccl.elastic.protocol.records import MemberInfo
 from hetccl.elastic.protocol.tasks import Request
+from hetccl.elastic.session import Call
 from hetccl.engine.errors import HetcclError
 from hetccl.replication.buckets import Bucket, make_buckets
 from hetccl.replication.members import Members
@@ -141,11 +142,14 @@ class Reducer:
 
         `also` runs in the same call, after the gradients.
         """
+        reports: Reports
         body = functools.partial(self._run, weight, details, is_final, also)
         try:
             if self._is_early and self._buckets:
                 self._start_early(self._buckets, len(self._buckets.buckets))
-            (reports, buckets), _ = self._members.run(signature, body, request, may_drain)
+            (reports, buckets), _ = self._members.run(
+                Call(signature, body, request, may_drain, self._start_all)
+            )
         finally:
             self._usual_arrivals = self._arrivals or self._usual_arrivals
             self._arrivals, self._is_early = {}, False
@@ -226,6 +230,10 @@ class Reducer:
         with contextlib.suppress(HetcclError):  # It comes again at the end, where it is handled.
             self._start(buckets, stop)
             self._is_early = True
+
+    def _start_all(self, plane: DataPlane) -> None:
+        buckets = self._buckets_on(plane)
+        self._start(buckets, len(buckets.buckets))
 
     def _start(self, buckets: _Buckets, stop: int) -> None:
         for bucket in buckets.buckets[buckets.started : stop]:

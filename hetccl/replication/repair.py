@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hetccl.elastic.data_plane import DataPlane
 from hetccl.elastic.protocol.tasks import Request
+from hetccl.elastic.session import Call
 from hetccl.replication.buckets import Bucket, make_buckets
 from hetccl.replication.members import Members
 from hetccl.replication.options import DEFAULT_BUCKET_BYTES
@@ -73,7 +74,7 @@ def repair(members: Members, kind: str, tensors: Sequence[Tensor], step: int) ->
         return [bucket for bucket in buckets if _copy_if_different(members, bucket, tensors)]
 
     signature = f"the check of the {kind} in step {step}"
-    different, _ = members.run(signature, body, Request(boundary=True), may_drain=True)
+    different, _ = members.run(Call(signature, body, Request(boundary=True), may_drain=True))
     for bucket in different:
         bucket.copy_out(tensors)
     if different:

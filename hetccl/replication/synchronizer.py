@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from hetccl.elastic.data_plane import DataPlane
 from hetccl.elastic.protocol.records import MemberInfo
 from hetccl.elastic.protocol.tasks import Request
-from hetccl.elastic.session import Drained, LeftOutError
+from hetccl.elastic.session import Call, Drained, LeftOutError
 from hetccl.engine.errors import UsageError
 from hetccl.replication import repair
 from hetccl.replication.accumulation import Passes, Weight
@@ -98,9 +98,10 @@ class Synchronizer:
         def gather(plane: DataPlane) -> list[int]:
             return plane.control.all_gather_json(self._details(contributes=False).batch_size)
 
+        call = Call("replicate()", gather, Request(boundary=True), may_drain=True)
         while not self._shared.batch_sizes:
             try:
-                sizes, view = self._members.run("replicate()", gather, Request(True), True)
+                sizes, view = self._members.run(call)
                 self._shared.batch_sizes = {
                     m.id: n for m, n in zip(view.members, sizes, strict=True)
                 }

@@ -178,6 +178,7 @@ class ElasticTrainer:
     def _leave(self, error: BaseException | None) -> None:
         self._hooks.remove()
         self._group.leave(error)
+        self._group.close()
         self._reducer.release()
 
     def _on_gradient(self, index: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -238,6 +239,24 @@ def test_a_replica_rejoins_whole_though_only_one_shard_finished(url, when):
     for late, its_steps in results[2:]:
         assert late == weights and [step.number for step in its_steps] == [*range(2, STEPS)]
     assert len(steps[0].shares) == (2 if when == "running" else 1)  # Whether its round stood.
+
+
+def _terminated_one_by_one(job, url):
+    def terminate(trainer):
+        jobs.until(lambda: job.rank == 0 or len(trainer.members) == 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def script(trainer):
+        if trainer.steps == 1:
+            (thread := threading.Thread(target=terminate, args=(trainer,))).start()
+            thread.join(None if job.rank == 0 else 0)
+
+    return _train(job, url, _model(0), script, min_ranks=2, timeout=600)
+
+
+def test_sigterm_ends_a_member_that_waits_below_min_ranks(url):
+    results = jobs.run("cpu:2", _terminated_one_by_one, url)
+    assert [(weights, len(steps)) for weights, steps in results] == [(None, 2)] * 2
 
 
 def _inside_a_step(job, url):

@@ -83,15 +83,25 @@ class Member:
 
     # The caller's side.
 
-    def begin_early_work(self) -> bool:
-        """Whether the data of the next call may start to move, before that call is made.
+    @property
+    def allows_early_work(self) -> bool:
+        """Whether some member may have started the next call's collectives before its gate.
 
-        It may not if the view is about to change, since that would waste the work.
+        All members answer alike. A device may run its work in one queue, and then cannot reach the
+        gate until the others have started them too. So it could never be the first to call, which
+        is what tells a straggler.
         """
         view = self.view
-        if view is None or self.error or not self.runs(view.key) or self._stage is not Task.GATE:
+        if view is None or view.is_short or self.done == view.done:
             return False
-        self._has_early_work = not view.is_short and not self._sees_applicants(view)
+        return not (view.rules.straggler and any(info.island for info in view.members))
+
+    def begin_early_work(self) -> bool:
+        """Whether this member may start them now. It does not if the view is about to change."""
+        view = self.view
+        if view is None or self.error or not self.runs(view.key) or not self.allows_early_work:
+            return False
+        self._has_early_work = not self._sees_applicants(view)
         return self._has_early_work
 
     def call(self, now: float, request: Request) -> None:
