@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch._dynamo  # noqa: F401  (Each worker's optimizer would import it.)
-from goodput_worker import DETECTION, LIGHTHOUSE_PORT, LOOPS, RANKS
+from goodput_worker import DETECTION, LIGHTHOUSE_PORT, LOOPS, RANKS, STRAGGLER_SECONDS
 from goodput_worker import main as worker_main
 from harness.switch import HUB, STORE, Switch, switch
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -44,7 +44,10 @@ def serve(system: str, network: Switch, folder: Path) -> None:
     if system.startswith("hetccl"):
         Server(*parse_address(STORE.removeprefix("tcp://"))).serve_forever()
     elif system == "torchft":
-        _ = LighthouseServer(f"{HUB}:{LIGHTHOUSE_PORT}", 1, 100, 10, DETECTION.seconds * 1000)
+        # With a join timeout below a step's time, replicas can fall out of phase for good. The
+        # quorum then changes in every step, and half of them are always healing.
+        join_ms, silence_ms = int(STRAGGLER_SECONDS * 1000), DETECTION.seconds * 1000
+        _ = LighthouseServer(f"{HUB}:{LIGHTHOUSE_PORT}", 1, join_ms, 10, silence_ms)
         signal.pause()
     else:  # torchrun's own agent, called as a function so that it can fork.
         place = {"rdzv_endpoint": f"{HUB}:29500", "rdzv_configs": {"rank": 0}, "local_addr": HUB}

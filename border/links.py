@@ -80,6 +80,14 @@ class Links:
     def find(self, link_id: int) -> LinkMonitor | None:
         return self._by_link_id.get(link_id)
 
+    def is_interrupted(self, process_id: int) -> bool:
+        """Whether there is a link to that process, and none of its rails works at the moment."""
+        monitor = self.monitors.get(process_id)
+        if monitor is None:
+            return False
+        broken = [monitor.is_broken(index) for index in range(len(monitor.link.rails()))]
+        return bool(broken) and all(broken)
+
     def reports(self) -> list[RailReport]:
         monitors = list(self.monitors.values())  # The listener's thread may change the dict.
         return [report for monitor in monitors for report in monitor.reports()]

@@ -180,6 +180,9 @@ class HeartbeatThread:
             info = member.view.find(name) if member.view else None
             if info and info.peer_info and name not in self._dials:
                 address = peer_infos_of([info])[0].address
+                links = self._process.connections.links
+                if not member.is_in and links.is_interrupted(address.process_id):
+                    continue  # The members would have to wait for that link, were this admitted.
                 dial = self._process.connections.dial(address, member.timeouts.heartbeat_timeout)
                 self._dials[name] = dial
                 dial.add_done_callback(functools.partial(self._probed, name))

@@ -142,19 +142,19 @@ class Reducer:
 
         `also` runs in the same call, after the gradients.
         """
-        reports: Reports
         body = functools.partial(self._run, weight, details, is_final, also)
         try:
             if self._is_early and self._buckets:
                 self._start_early(self._buckets, len(self._buckets.buckets))
-            (reports, buckets), _ = self._members.run(
+            outcome, _ = self._members.run(
                 Call(signature, body, request, may_drain, self._start_all)
             )
         finally:
             self._usual_arrivals = self._arrivals or self._usual_arrivals
             self._arrivals, self._is_early = {}, False
             self._streams.clear()
-        if buckets:
+        reports: Reports = outcome[0]
+        if buckets := outcome[1]:
             self._store(buckets, reports)
         return reports
 

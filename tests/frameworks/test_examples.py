@@ -11,7 +11,14 @@ from support.scripts import finish, free_port, start
 
 def test_every_example_is_run_here():
     names = [path.stem for path in sorted(EXAMPLES.glob("[0-9]*"))]
-    assert names == ["01_all_reduce", "02_ddp", "03_unequal_devices", "04_hsdp", "05_llama"]
+    assert names == [
+        "01_all_reduce",
+        "02_ddp",
+        "03_unequal_devices",
+        "04_hsdp",
+        "05_llama",
+        "06_replicate",
+    ]
 
 
 def test_all_reduce_with_a_torchrun_for_each_vendor():
@@ -30,6 +37,15 @@ def test_all_reduce_with_a_torchrun_for_each_vendor():
 @pytest.mark.parametrize("name", ["02_ddp", "03_unequal_devices", "04_hsdp"])
 def test_small_examples_learn(name):
     assert losses(example("nvidia:2,amd:2", EXAMPLES / f"{name}.py"))[-1] < 0.05
+
+
+def test_the_replicated_loop_learns_and_resumes_on_another_pool(tmp_path):
+    first, again = (
+        example(layout, EXAMPLES / "06_replicate.py", tmp_path)
+        for layout in ("nvidia:2,amd", "cpu")
+    )
+    assert "after 63 steps on members (0, 1, 2)" in first and float(first.split()[-1]) < 0.2
+    assert "resumes at step 63" in again and again.split()[-1] == first.split()[-1]
 
 
 @pytest.fixture
