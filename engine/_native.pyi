@@ -36,6 +36,10 @@ class KernelType(Enum):
 class KernelOp(Enum):
     sum = ...
 
+class KernelCompression(Enum):
+    bf16 = 0
+    int8 = 1
+
 class KernelReduction:
     def __init__(self, type: KernelType, op: KernelOp, divisor: float, /) -> None: ...
 
@@ -52,6 +56,16 @@ class Program:
     ) -> int: ...
     def add_combine(
         self, dst: _Region, sources: Sequence[_Region], how: KernelReduction, after: _After, /
+    ) -> int: ...
+    def add_convert(
+        self,
+        encodes: bool,
+        plain: _Region,
+        encoded: _Region,
+        compression: KernelCompression,
+        type: KernelType,
+        after: _After,
+        /,
     ) -> int: ...
     def add_shm_collective(
         self, pairwise: bool, phases: Sequence[_Phase], after: _After, /

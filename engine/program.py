@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hetccl.engine import _native
+from hetccl.engine.compression import Compression
 from hetccl.engine.datatypes import Op, Reduction
 from hetccl.engine.schedule import (
     NOTHING,
@@ -19,6 +20,8 @@ from hetccl.engine.schedule import (
     Combine,
     ConsistencyCheck,
     Copy,
+    Decode,
+    Encode,
     Exchange,
     Fence,
     Recv,
@@ -124,6 +127,8 @@ def calls_of(step: StreamStep) -> int:
         case Combine():
             divisions = 0 if step.divisor == 1 else 1
             return len(step.sources) - 1 + divisions
+        case Encode() | Decode() if step.codec.compression is Compression.INT8:
+            return 13 if isinstance(step, Encode) else 9
         case Exchange(sends, recvs):
             transfers = len(sends) + len(recvs)
             return transfers + 2 if transfers else 0  # Two calls open and close the batch.
@@ -285,6 +290,10 @@ def _add(program: _native.Program, action: Action, after: Sequence[int]) -> int:
             return program.add_combine(dst, [src], _kernel(None, 1), after)
         case Combine(dst, sources, how, divisor):
             return program.add_combine(dst, sources, _kernel(how, divisor), after)
+        case Encode(encoded, plain, codec) | Decode(plain, encoded, codec):
+            compression = _native.KernelCompression[codec.compression.value]
+            kinds = compression, _native.KernelType[codec.dtype.name]
+            return program.add_convert(isinstance(action, Encode), plain, encoded, *kinds, after)
         case ConsistencyCheck(round):
             return program.add_consistency_check(round, after)
     raise ValueError(f"the engine cannot run {action}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import NamedTuple
 
+from hetccl.engine.compression import Codec
 from hetccl.engine.datatypes import Reduction
 
 
@@ -106,6 +107,28 @@ class Combine:
     divisor: float = 1
 
 
+@dataclass(frozen=True, slots=True)
+class Encode:
+    """Compress `src`. A device's array library spoils `work` for it."""
+
+    dst: Region
+    src: Region
+    codec: Codec
+    work: Region
+    seed: int
+    """Ranks differ in it, so that they do not round alike."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decode:
+    """Restore what `Encode` has made. Every rank gets the same bits from it."""
+
+    dst: Region
+    src: Region
+    codec: Codec
+    work: Region
+
+
 class Primitive(Enum):
     ALL_REDUCE = "all_reduce"
     REDUCE = "reduce"
@@ -156,6 +179,8 @@ Action = (
     | Pull
     | Copy
     | Combine
+    | Encode
+    | Decode
     | VendorCall
     | Exchange
     | ConsistencyCheck
@@ -209,6 +234,8 @@ def footprint(action: Action) -> tuple[Sequence[Region], Sequence[Region]]:
             return (), (action.dst,)
         case Combine():
             return action.sources, (action.dst,)
+        case Encode() | Decode():
+            return (action.src,), (action.dst, action.work)
         case VendorCall(Primitive.ALL_GATHER, dst, src) if dst.overlaps(src):
             before = dst.part(0, src.offset - dst.offset)
             return (src,), (before, Region(dst.space, src.stop, dst.stop - src.stop))

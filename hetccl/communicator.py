@@ -9,7 +9,7 @@ from hetccl.bootstrap import launchers
 from hetccl.bootstrap.create import create_group, create_subgroup
 from hetccl.bootstrap.rendezvous import Store
 from hetccl.core import arguments
-from hetccl.core.arguments import collective
+from hetccl.core.arguments import collective, reduction
 from hetccl.core.group import Group, GroupOptions
 from hetccl.core.work import Work
 from hetccl.diagnosis import directory
@@ -48,11 +48,21 @@ class Communicator:
         return self._group.size
 
     def all_reduce(
-        self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        async_op: bool = False,
+        compress: str | None = None,
     ) -> Work:
-        """Reduce every rank's `x`, into `out` or in place. All ranks get the same bits."""
+        """Reduce every rank's `x`, into `out` or in place. All ranks get the same bits.
+
+        `compress` is `"bf16"` or `"int8"` to round what crosses a border, or `"none"`. By default
+        it follows HETCCL_COMPRESS.
+        """
         out = x if out is None else out
-        return self._group.call(x, out, async_op, (collective, "all_reduce", op))
+        return self._group.call(x, out, async_op, (reduction, "all_reduce", op, compress))
 
     def reduce(
         self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False
@@ -70,9 +80,17 @@ class Communicator:
         """Block `r` of every `out` gets rank `r`'s `x`."""
         return self._group.call(x, out, async_op, (collective, "all_gather"))
 
-    def reduce_scatter(self, out: Any, x: Any, op: str = "sum", *, async_op: bool = False) -> Work:
+    def reduce_scatter(
+        self,
+        out: Any,
+        x: Any,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        compress: str | None = None,
+    ) -> Work:
         """Rank `r`'s `out` gets the reduction of block `r` of every `x`."""
-        return self._group.call(x, out, async_op, (collective, "reduce_scatter", op))
+        return self._group.call(x, out, async_op, (reduction, "reduce_scatter", op, compress))
 
     def gather(self, out: Any, x: Any, root: int = 0, *, async_op: bool = False) -> Work:
         """Block `r` of the root's `out` gets rank `r`'s `x`. Elsewhere `out` is ignored."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from hetccl.border import nccl_conf
 from hetccl.border.rdma import config
+from hetccl.engine.compression import Compression, parse_compression
 from hetccl.engine.errors import UsageError
 from hetccl.vendors import CAPABILITIES, VENDORS
 
@@ -55,6 +56,8 @@ class Settings:
     """HETCCL_PORTS. The TCP ports that it may listen on."""
     checksums: bool = True
     """HETCCL_CHECKSUMS. Whether each frame over TCP is checked."""
+    compress: Compression | None = None
+    """HETCCL_COMPRESS. For the large floating-point sums and averages that name none themselves."""
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -84,6 +87,9 @@ class Settings:
             metrics=_listen_address("HETCCL_METRICS"),
             ports=port_range("HETCCL_PORTS"),
             checksums=flag("HETCCL_CHECKSUMS", default=True),
+            compress=parse_compression(
+                _choice("HETCCL_COMPRESS", (*Compression, "none")) or "none"
+            ),
         )
 
 

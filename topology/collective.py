@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from hetccl.engine import datatypes as dt
+from hetccl.engine.compression import Compression
 from hetccl.engine.datatypes import DType, Op, Reduction
 from hetccl.engine.errors import UsageError
 from hetccl.engine.schedule import Region, Space
@@ -47,6 +48,8 @@ class Collective(NamedTuple):
     """For a call in place, the input's address minus the output's. Ranks may differ in this."""
     staged_whole: bool = False
     """Whether this rank has pinned memory for a whole send/recv. The two ends may differ."""
+    compress: Compression | None = None
+    """What a floating-point sum or average may be compressed to, where it crosses a border."""
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +85,8 @@ class Collective(NamedTuple):
             words.append(f"op={self.op}")
         if self.root is not None and not pairwise:
             words.append(f"root={self.root}")
+        if self.compress:
+            words.append(f"compress={self.compress}")
         return f"{self.kind}({', '.join(words)})"
 
 

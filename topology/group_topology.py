@@ -27,6 +27,10 @@ class Cost(NamedTuple):
         return self.latency + nbytes / self.rate
 
 
+DEVICE_MEMORY = Cost(5e-6, 800e9)
+"""The cost of a pass over a device's memory. It is that of the bus where NICs reach the device."""
+
+
 class Costs(NamedTuple):
     """The costs of moving data in an island. The defaults suit a server with eight devices."""
 
@@ -152,6 +156,12 @@ class Island:
     def add_seconds(self, nbytes: float) -> float:
         """The time of an elementwise add, which touches three arrays where a copy touches two."""
         return self.costs.bus.seconds(1.5 * nbytes)
+
+    def convert_seconds(self, nbytes: float, passes: int) -> float:
+        """The time to encode or decode. A device takes several passes, and the host one."""
+        if self.capabilities.on_host:
+            return self.costs.bus.seconds(nbytes)
+        return passes * DEVICE_MEMORY.seconds(nbytes)
 
     def nic_seconds(self, nbytes: float) -> float:
         """The time for which a vendor call on `nbytes` keeps the island's NICs busy."""

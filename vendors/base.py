@@ -12,6 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from hetccl.engine.compression import Codec
 from hetccl.engine.datatypes import Capabilities, DType, Reduction
 
 Check = Callable[[], None]
@@ -89,6 +90,16 @@ class Elementwise(ABC):
         self, dst: int, src: int, nbytes: int, dtype: DType, divisor: float, stream: int
     ) -> None:
         """dst = src / divisor, towards zero for integers. The divisor need not fit the type."""
+
+    @abstractmethod
+    def encode(
+        self, dst: int, src: int, nbytes: int, codec: Codec, work: int, seed: int, stream: int
+    ) -> None:
+        """Compress `nbytes` of `src`. Each call rounds anew, by the sequence that `seed` names."""
+
+    @abstractmethod
+    def decode(self, dst: int, src: int, nbytes: int, codec: Codec, work: int, stream: int) -> None:
+        """Restore `nbytes` of `dst`. As for `encode`, `work` has `codec.work_bytes` to spoil."""
 
 
 class Sharing(ABC):

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from hetccl.engine import datatypes as dt
+from hetccl.engine.compression import Codec, Compression
 from hetccl.engine.datatypes import DType, Op, Reduction, reductions
 from hetccl.engine.errors import VendorError
 from hetccl.vendors.base import Elementwise
+from hetccl.vendors.codec import Int8Blocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,6 +54,9 @@ class TorchElementwise(Elementwise):
         self._torch = torch
         self._view = functools.lru_cache(_MAX_VIEWS)(self._new_view)
         """Making a tensor takes longer than launching a kernel. None of them owns its memory."""
+        self._blocks = functools.lru_cache(_MAX_VIEWS)(self._new_blocks)
+        self._generator = functools.cache(self._new_generator)
+        """Its own, so that the user's random numbers stay as they are."""
 
     @contextmanager
     def _on_stream(self, stream: int) -> Iterator[Any]:
@@ -68,14 +73,33 @@ class TorchElementwise(Elementwise):
         with self._torch.inference_mode(False):  # Or it could be written only in that mode.
             return self._tensor(address, nbytes, dtype, device)
 
+    def _new_blocks(
+        self, plain: int, encoded: int, nbytes: int, codec: Codec, work: int, device: Any
+    ) -> Int8Blocks:
+        with self._torch.inference_mode(False):
+            return Int8Blocks(
+                self._view(plain, nbytes, codec.dtype, device),
+                self._view(encoded, codec.encoded_bytes(nbytes), dt.INT8, device),
+                self._view(work, codec.work_bytes(nbytes), dt.FLOAT32, device),
+            )
+
+    def _new_generator(self, seed: int, device: Any) -> Any:
+        return self._torch.Generator(device).manual_seed(seed)
+
     @contextmanager
-    def _views(self, nbytes: int, dtype: DType, stream: int) -> Iterator[TensorAt]:
+    def _working(self, dtype: DType, stream: int) -> Iterator[Any]:
+        """Yields the stream's device."""
         try:
             with self._on_stream(stream) as device:
-                yield lambda address: self._view(address, nbytes, dtype, device)
+                yield device
         except RuntimeError as error:
             text = " ".join(str(error).split())
             raise VendorError(f"torch failed on {dtype.name} elements: {text}") from error
+
+    @contextmanager
+    def _views(self, nbytes: int, dtype: DType, stream: int) -> Iterator[TensorAt]:
+        with self._working(dtype, stream) as device:
+            yield lambda address: self._view(address, nbytes, dtype, device)
 
     def combine(self, dst: int, a: int, b: int, nbytes: int, how: Reduction, stream: int) -> None:
         function = getattr(self._torch, _FUNCTIONS[how.op])
@@ -90,6 +114,26 @@ class TorchElementwise(Elementwise):
                 self._divide_integers(view(dst), view(src), int(divisor))
             else:
                 self._torch.div(view(src), divisor, out=view(dst))
+
+    def encode(
+        self, dst: int, src: int, nbytes: int, codec: Codec, work: int, seed: int, stream: int
+    ) -> None:
+        with self._working(codec.dtype, stream) as device:
+            if codec.compression is Compression.INT8:
+                self._blocks(src, dst, nbytes, codec, work, device).encode(
+                    self._generator(seed, device)
+                )
+            else:
+                halves = self._view(dst, codec.encoded_bytes(nbytes), dt.BFLOAT16, device)
+                halves.copy_(self._view(src, nbytes, codec.dtype, device))
+
+    def decode(self, dst: int, src: int, nbytes: int, codec: Codec, work: int, stream: int) -> None:
+        with self._working(codec.dtype, stream) as device:
+            if codec.compression is Compression.INT8:
+                self._blocks(dst, src, nbytes, codec, work, device).decode()
+            else:
+                halves = self._view(src, codec.encoded_bytes(nbytes), dt.BFLOAT16, device)
+                self._view(dst, nbytes, codec.dtype, device).copy_(halves)
 
     def _divide_integers(self, dst: Tensor, src: Tensor, divisor: int) -> None:
         """Divide towards zero, even by a divisor too large for the type, which torch would wrap."""

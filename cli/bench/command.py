@@ -13,6 +13,7 @@ from hetccl import settings
 from hetccl.bootstrap import launchers
 from hetccl.cli import processes, rank_layout
 from hetccl.cli.bench import sweep
+from hetccl.engine.compression import parse_compression
 from hetccl.engine.errors import HetcclError, UsageError
 
 _VENDORS_HELP = "Such as nvidia,amd or nvidia:3,amd:1,ascend:2,cpu:2. By default, those present."
@@ -23,6 +24,7 @@ _DEVICES_HELP = "Ranks that this command starts, each a process with one device.
 _CYCLES_HELP = "Times to repeat the table, or 0 for ever."
 _BLOCKING_HELP = "Wait for the device after each call; with 1 or 3, for the other ranks too."
 _AVERAGE_HELP = "Whose time to report: 0 rank 0's, 1 the mean, 2 the least, 3 the most."
+COMPRESS_HELP = "Round sums where they cross a border: bf16, int8 or none."
 _COLLECTIVE_HELP = f"Some of {', '.join(sweep.COLLECTIVES)}, or all."
 
 
@@ -58,6 +60,7 @@ def bench(
         Path | None, Option("-J", "--output_file", help="Also write the JSON document here.")
     ] = None,
     compare: Annotated[str | None, Option(help="A peer to time too: gloo or native.")] = None,
+    compress: Annotated[str, Option(envvar="HETCCL_COMPRESS", help=COMPRESS_HELP)] = "none",
     emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=_EMULATE_HELP)] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
     save_costs: Annotated[str | None, Option(help=_COSTS_HELP)] = None,
@@ -89,6 +92,7 @@ def bench(
         blocking=blocking,
         average=average,
         output_file=output_file,
+        compress=parse_compression(compress.lower()) or "none",
     )
     rank_and_size = launchers.place_among_others()
     rank, size = rank_and_size or (0, 1)

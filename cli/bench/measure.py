@@ -147,6 +147,7 @@ class _Bench:
         return Row(case, nbytes, arrays.block_elements, out_of_place, in_place)
 
     def _measure_baseline(self, case: Case) -> Measurement | None:
+        case = case._replace(compress="none")
         if self._baseline is None or not self._baseline.supports(case):
             return None
         ranks = self._baseline.ranks
@@ -244,8 +245,8 @@ class _Bench:
             sent.wait()
 
         return {
-            "all_reduce": lambda: comm.all_reduce(x, op, out=out),
-            "reduce_scatter": lambda: comm.reduce_scatter(out, x, op),
+            "all_reduce": lambda: comm.all_reduce(x, op, out=out, compress=case.compress),
+            "reduce_scatter": lambda: comm.reduce_scatter(out, x, op, compress=case.compress),
             "all_gather": lambda: comm.all_gather(out, x),
             "broadcast": lambda: comm.broadcast(x, root, out=out),
             "reduce": lambda: comm.reduce(x, root, op, out=out),

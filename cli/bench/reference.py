@@ -44,9 +44,11 @@ def count_wrong(out: Tensor, case: Case, rank: int, ranks: int, count: int) -> i
     tolerance = ranks * torch.finfo(out.dtype).eps if may_round and out.is_floating_point() else 0
     wrong = 0
     for index, period in enumerate(expected):
+        # Each island rounds once at most. No partial sum is above the whole, as none is negative.
+        rounding = 0 if case.compress == "none" else ranks * float(period.max()) / 125
         block = out[index * count : (index + 1) * count]
         for got, want in _pieces(block, period.roll(-start)):
-            close = torch.isclose(got.cpu().double(), want.double(), rtol=tolerance, atol=0)
+            close = torch.isclose(got.cpu().double(), want.double(), rtol=tolerance, atol=rounding)
             wrong += int((~close).sum())
     return wrong
 

@@ -109,6 +109,8 @@ class Report:
                 "wrong": self.wrong,
                 "avg_busbw": average,
             }
+            if self._sweep.compress != "none":
+                document["compress"] = self._sweep.compress
             text = json.dumps(document, indent=2)
             if self._sweep.output_file:
                 self._sweep.output_file.write_text(f"{text}\n")
@@ -127,6 +129,12 @@ class Report:
             self._print(
                 f"# EMULATED: {', '.join(emulated)}. The real adapters run on emulated libraries.",
                 "# The results are checked, but the speeds are this host's, not any device's.",
+                "#",
+            )
+        if sweep.compress != "none":
+            self._print(
+                f"# COMPRESSED: floating-point sums cross borders as {sweep.compress}. They are",
+                "# checked against the error bound, and bandwidths count the uncompressed bytes.",
                 "#",
             )
         self._print("# Using devices")

@@ -81,6 +81,7 @@ class Case(NamedTuple):
     op: str | None
     root: int | None
     nbytes: int
+    compress: str = "none"
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ class Sweep:
     average: int = 1
     """These two are the numbers that nccl-tests takes for -z and -a."""
     output_file: Path | None = None
+    compress: str = "none"
+    """For the cases that can be compressed."""
 
     def require_ranks(self, ranks: int) -> None:
         if self.root is not None and self.root >= ranks:
@@ -127,7 +130,9 @@ class Sweep:
         if shape.rooted:
             roots = range(ranks) if self.root is None else [self.root]
         for type_name, op, root, nbytes in product(self.types, ops, roots, self.sizes):
-            yield Case(collective, type_name, op, root, nbytes)
+            can_compress = not shape.rooted and op in ("sum", "avg") and "float" in TYPES[type_name]
+            compress = self.compress if can_compress else "none"
+            yield Case(collective, type_name, op, root, nbytes, compress)
 
 
 def parse_collectives(text: str) -> list[str]:

@@ -7,6 +7,8 @@ from typer import Argument, Option
 
 from hetccl.cli import topo
 from hetccl.cli.bench import sweep
+from hetccl.cli.bench.command import COMPRESS_HELP
+from hetccl.engine.compression import parse_compression
 from hetccl.engine.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def plan(
     files: Annotated[list[str], Argument(help=topo.FILES_HELP)],
     collective: Annotated[str, Option(help=f"One of {', '.join(_COLLECTIVES)}.")] = "all_reduce",
     size: Annotated[str, Option(help="Of the largest array, in float32.")] = "1G",
+    compress: Annotated[str, Option(help=COMPRESS_HELP)] = "none",
     root: Annotated[int, Option(min=0, help="For the collectives that have one.")] = 0,
     down: Annotated[list[str] | None, Option(help=_DOWN_HELP)] = None,
     add: Annotated[list[str] | None, Option(help=_ADD_HELP)] = None,
@@ -51,7 +54,7 @@ def plan(
         topologies[f"with {', '.join(changes)}"] = what_if.form(fleet, assumed, down or ())
     explained = list(topologies)[-1]
     cases = {
-        title: predict(topology, _call(topology, names[0], nbytes, root))
+        title: predict(topology, _call(topology, names[0], nbytes, root, compress))
         for title, topology in topologies.items()
     }
     for title, part in what_if.placements(fleet, group).items():
@@ -59,14 +62,16 @@ def plan(
             title += ", no NIC down"
         placed = what_if.form(part, assumed)
         # These are not the ranks that --root counts.
-        cases[title] = predict(placed, _call(placed, names[0], nbytes, root=0))
+        cases[title] = predict(placed, _call(placed, names[0], nbytes, 0, compress))
     if as_json:
         print(json.dumps(report.document(cases), indent=1), flush=True)
     else:
         report.show(cases, explained)
 
 
-def _call(topology: "GroupTopology", name: str, nbytes: int, root: int) -> "Collective":
+def _call(
+    topology: "GroupTopology", name: str, nbytes: int, root: int, compress: str
+) -> "Collective":
     from hetccl.engine.datatypes import FLOAT32, Op
     from hetccl.topology.collective import Collective, Kind
 
@@ -74,6 +79,9 @@ def _call(topology: "GroupTopology", name: str, nbytes: int, root: int) -> "Coll
     shape = sweep.COLLECTIVES[name]
     if shape.rooted and root >= topology.size:
         raise UsageError(f"--root is {root}, but the ranks are 0 to {topology.size - 1}; use one")
+    compression = parse_compression(compress)
+    if compression and (shape.rooted or not shape.reduces):
+        raise UsageError(f"{name} cannot be compressed; only all_reduce and reduce_scatter can")
     least = FLOAT32.size * (topology.size if kind.has_blocks else 1)
     if nbytes < least:
         raise UsageError(f"--size is {nbytes} bytes; {name} on these ranks needs at least {least}")
@@ -86,4 +94,5 @@ def _call(topology: "GroupTopology", name: str, nbytes: int, root: int) -> "Coll
         root=root if shape.rooted else None,
         sent=splits,
         received=splits,
+        compress=compression,
     )

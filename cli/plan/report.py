@@ -103,6 +103,8 @@ def _algorithm(case: Prediction) -> str:
         total = sum(routes.owners.values())
         owned = ", ".join(f"{routes.owners.get(island, 0) / total:.0%}" for island in islands)
         words.append(f"they finish {owned}")
+    if case.call.compress:
+        words.append(f"compressed to {case.call.compress} at the border")
     chunk = min(strategy.chunk_bytes, total_bytes(case.topology, case.call))
     ramp = ", smaller at the ends" if strategy.ramped else ""
     words.append(f"chunks of up to {_bytes(chunk)}{ramp}")

@@ -4,8 +4,9 @@ target_include_directories(hetccl_reduce PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(hetccl_reduce PRIVATE ${HETCCL_WARNINGS})
 
 function(add_kernels name)
-  add_library(kernels_${name} OBJECT kernels/kernels.cpp)
-  target_compile_definitions(kernels_${name} PRIVATE HETCCL_KERNELS=reduce_${name})
+  add_library(kernels_${name} OBJECT kernels/codec.cpp kernels/kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE
+    HETCCL_KERNELS=reduce_${name} HETCCL_CODEC=convert_${name})
   target_include_directories(kernels_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   # Fused multiply-adds would give different bits on different hosts.
   target_compile_options(kernels_${name} PRIVATE -O3 -ffp-contract=off ${HETCCL_WARNINGS} ${ARGN})

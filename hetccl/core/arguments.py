@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from hetccl.core.arrays import Array, describe
 from hetccl.device import Device
-from hetccl.engine.datatypes import Op
+from hetccl.engine.compression import Compression, parse_compression
+from hetccl.engine.datatypes import FLOATS, Op
 from hetccl.engine.errors import UsageError
 from hetccl.topology.collective import Collective, Kind
 
 _OPS: dict[str, Op] = {op.value: op for op in Op}
+_LARGE_BYTES = 256 << 10
+"""HETCCL_COMPRESS leaves smaller arrays alone, such as losses and norms."""
 
 Counts = tuple[int, ...] | None
 
@@ -22,8 +25,10 @@ class Caller(NamedTuple):
 
     rank: int
     size: int
-    """The number of ranks in its caller."""
+    """The number of ranks in its group."""
     device: Device | None
+    compress: Compression | None = None
+    """HETCCL_COMPRESS."""
 
 
 class CheckedCall(NamedTuple):
@@ -61,6 +66,34 @@ def collective(
             raise UsageError(f"{kind} over {caller.size} ranks needs {wanted} out, not {given}")
     call = Collective(kind, block.dtype, block.elements, _OPS.get(op or ""), root, alias=alias)
     return CheckedCall(call, src, dst)
+
+
+def reduction(
+    caller: Caller, x: Any, out: Any, name: str, op: str, compress: str | None
+) -> CheckedCall:
+    """An all-reduce or a reduce-scatter, which can be compressed."""
+    checked = collective(caller, x, out, name, op)
+    call = checked.call
+    if compress is not None:
+        return checked._replace(call=compressed(call, compress))
+    is_large = checked.src is not None and checked.src.nbytes >= _LARGE_BYTES
+    if is_large and _can_be_compressed(call):
+        return checked._replace(call=call._replace(compress=caller.compress))
+    return checked
+
+
+def compressed(call: Collective, compress: str) -> Collective:
+    compression = parse_compression(compress)
+    if compression and not _can_be_compressed(call):
+        raise UsageError(
+            f"{call.signature} cannot be compressed; only sums and averages of floating-point "
+            "types can, so leave `compress` out"
+        )
+    return call._replace(compress=compression)
+
+
+def _can_be_compressed(call: Collective) -> bool:
+    return call.dtype in FLOATS and call.op in (Op.SUM, Op.AVG)
 
 
 def _block_counts(kind: Kind, size: int, is_root: bool) -> tuple[int, int]:

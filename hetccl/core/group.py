@@ -88,7 +88,7 @@ class Group:
         self.device = device = None if options.on_host else process.device
         self.slot_bytes = shm.slot_bytes
         self._process = process
-        self._caller = Caller(rank, self.size, device)
+        self._caller = Caller(rank, self.size, device, process.settings.compress)
         self._unusable_reason = ""
         self.native = process.engine.open(
             id=peer_infos[0].nonce,

@@ -9,6 +9,8 @@ from hetccl.engine.program import OnSecondStream, StreamStep, WaitFlag, WaitStre
 from hetccl.engine.schedule import (
     Combine,
     Copy,
+    Decode,
+    Encode,
     Exchange,
     Primitive,
     Pull,
@@ -103,6 +105,12 @@ class _Enqueuer:
                     runtime.copy(at(dst), theirs, src.nbytes, Direction.ON_DEVICE, stream)
                 case Combine():
                     self._combine(step, stream)
+                case Encode(dst, src, codec, work, seed):
+                    encode = self._device.elementwise.encode
+                    in_python(encode, at(dst), at(src), src.nbytes, codec, at(work), seed, stream)
+                case Decode(dst, src, codec, work):
+                    decode = self._device.elementwise.decode
+                    in_python(decode, at(dst), at(src), dst.nbytes, codec, at(work), stream)
                 case Exchange(sends, recvs) if sends or recvs:
                     in_python(self._exchange, step, stream, *(at(r) for _, r in (*sends, *recvs)))
 

@@ -12,6 +12,8 @@ from hetccl.engine.schedule import (
     Action,
     Combine,
     Copy,
+    Decode,
+    Encode,
     Exchange,
     Primitive,
     Pull,
@@ -109,6 +111,8 @@ def _describe(action: Action) -> tuple[int, str]:
             return stage, "exchange"
         case Combine(_, sources) if len(sources) > 1:
             return _CROSS, "reduce"
+        case Encode() | Decode():
+            return _CROSS, type(action).__name__.lower()
     if Space.STAGING in writes:
         return _CROSS, "copy to staging"
     if Space.STAGING in reads:

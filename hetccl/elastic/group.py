@@ -112,10 +112,10 @@ class ElasticGroup:
         """How often this rank has had to run a collective again."""
         return self._session.retries
 
-    def all_reduce(self, x: Any, op: str = "sum") -> Result:
+    def all_reduce(self, x: Any, op: str = "sum", *, compress: str | None = None) -> Result:
         """Reduce `x` in place. `avg` divides by the number of contributors."""
         return self._run_in_place(
-            x, operations.all_reduce(x, op, self._session.process.device, self._spare)
+            x, operations.all_reduce(x, op, compress, self._session.process.device, self._spare)
         )
 
     def broadcast(self, x: Any, root: int | None = None) -> Result:
@@ -131,10 +131,10 @@ class ElasticGroup:
         """The value is the contributors' `x`, stacked along a new first axis."""
         return self._run_operation(x, operations.all_gather(x, self._session.process.device))
 
-    def reduce_scatter(self, x: Any, op: str = "sum") -> Result:
+    def reduce_scatter(self, x: Any, op: str = "sum", *, compress: str | None = None) -> Result:
         """The value is this member's rows of the reduction. The last member gets any left over."""
         return self._run_operation(
-            x, operations.reduce_scatter(x, op, self._session.process.device)
+            x, operations.reduce_scatter(x, op, compress, self._session.process.device)
         )
 
     def barrier(self) -> Result:

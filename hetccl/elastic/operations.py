@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetccl.core.arguments import compressed
 from hetccl.core.arrays import copy_tensor, describe
 from hetccl.device import Device
 from hetccl.elastic.data_plane import DataPlane
@@ -44,12 +45,14 @@ def _kind_of(x: Any) -> object:
     return str(x.dtype), x.shape, str(getattr(x, "device", ""))
 
 
-def all_reduce(x: Any, op: str, device: Device | None, spare: Spare) -> ElasticOperation:
-    x, signature = _checked(Kind.ALL_REDUCE, x, device, True, op)
+def all_reduce(
+    x: Any, op: str, compress: str | None, device: Device | None, spare: Spare
+) -> ElasticOperation:
+    x, signature = _checked(Kind.ALL_REDUCE, x, device, True, op, compress=compress)
 
     def body(data_plane: DataPlane) -> Any:
         out = spare.take(x)
-        data_plane.comm.all_reduce(x, op, out=out)
+        data_plane.comm.all_reduce(x, op, out=out, compress=compress)
         return out
 
     return ElasticOperation(signature, body)
@@ -81,8 +84,10 @@ def all_gather(x: Any, device: Device | None) -> ElasticOperation:
     return ElasticOperation(signature, body)
 
 
-def reduce_scatter(x: Any, op: str, device: Device | None) -> ElasticOperation:
-    x, signature = _checked(Kind.REDUCE_SCATTER, x, device, False, op)
+def reduce_scatter(
+    x: Any, op: str, compress: str | None, device: Device | None
+) -> ElasticOperation:
+    x, signature = _checked(Kind.REDUCE_SCATTER, x, device, False, op, compress=compress)
     if not x.ndim:
         raise UsageError("reduce_scatter splits the first axis; give the array one")
 
@@ -91,7 +96,7 @@ def reduce_scatter(x: Any, op: str, device: Device | None) -> ElasticOperation:
         rows, extra = divmod(len(x), comm.size)
         own_rows = rows + extra if comm.rank == last else rows
         out = _empty(x, (own_rows, *x.shape[1:]))
-        comm.reduce_scatter(out[:rows], x[: rows * comm.size], op)
+        comm.reduce_scatter(out[:rows], x[: rows * comm.size], op, compress)
         if extra:
             comm.reduce(x[rows * comm.size :], last, op, out=out[rows:])
         return out
@@ -128,6 +133,7 @@ def _checked(
     writes: bool,
     op: str | None = None,
     root: int | None = None,
+    compress: str | None = None,
 ) -> tuple[Any, str]:
     if op is not None and op not in [*Op]:
         raise UsageError(f"{op!r} is not an operation; use one of {', '.join(Op)}")
@@ -141,7 +147,7 @@ def _checked(
     root = None if root is None else operator.index(root)
     call = Collective(kind, array.dtype, array.elements, Op(op) if op else None, root)
     _ = call.reduction  # Raises if the type lacks the operation.
-    return x, call.signature
+    return x, (call if compress is None else compressed(call, compress)).signature
 
 
 def _on_device(x: Any) -> bool:

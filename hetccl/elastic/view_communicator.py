@@ -24,8 +24,12 @@ class ViewCommunicator:
         # stream is free, and the group's shows whether the vendor's communicator is idle.
         self._async_op = group.device is not None
 
-    def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None) -> None:
-        self._finish(self._comm.all_reduce(x, op, out=out, async_op=self._async_op))
+    def all_reduce(
+        self, x: Any, op: str = "sum", *, out: Any = None, compress: str | None = None
+    ) -> None:
+        self._finish(
+            self._comm.all_reduce(x, op, out=out, compress=compress, async_op=self._async_op)
+        )
 
     def reduce(self, x: Any, root: int, op: str, *, out: Any) -> None:
         self._finish(self._comm.reduce(x, root, op, out=out, async_op=self._async_op))
@@ -36,8 +40,10 @@ class ViewCommunicator:
     def all_gather(self, out: Any, x: Any) -> None:
         self._finish(self._comm.all_gather(out, x, async_op=self._async_op))
 
-    def reduce_scatter(self, out: Any, x: Any, op: str) -> None:
-        self._finish(self._comm.reduce_scatter(out, x, op, async_op=self._async_op))
+    def reduce_scatter(self, out: Any, x: Any, op: str, compress: str | None) -> None:
+        self._finish(
+            self._comm.reduce_scatter(out, x, op, compress=compress, async_op=self._async_op)
+        )
 
     def send(self, x: Any, dst: int) -> None:
         self._finish(self._comm.send(x, dst, async_op=self._async_op))
@@ -61,9 +67,9 @@ class ViewCommunicator:
             rows = self._all_gather_bytes(message, 1 << longest.bit_length())
         return [json.loads(row[_LENGTH_DIGITS:]) for row in rows]
 
-    def start_all_reduce(self, x: Any) -> Work:
+    def start_all_reduce(self, x: Any, compress: str | None) -> Work:
         """Starts a sum in place, and returns at once."""
-        return self._comm.all_reduce(x, async_op=True)
+        return self._comm.all_reduce(x, async_op=True, compress=compress)
 
     def start_broadcast(self, x: Any) -> Work:
         """Starts to copy the first rank's `x`, and returns at once."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hetccl.border.border_ranks import NicAccess, choose_border
 from hetccl.topology import measured
 from hetccl.topology.fleet import LinkSpeed, Path, Place
-from hetccl.topology.group_topology import Cost, Costs, GroupTopology, Island, Uplink
+from hetccl.topology.group_topology import DEVICE_MEMORY, Cost, Costs, GroupTopology, Island, Uplink
 from hetccl.topology.measured import Figures
 from hetccl.vendors import CAPABILITIES
 
@@ -21,8 +21,6 @@ SITES = ("region", "site", "datacenter")
 _SPLITTING = (*SITES, "island")
 _SITE_UPLINK = Cost(1e-3, 100e9 / 8)
 _HOST_MEMORY = Costs(Cost(100e-6, 2e9), Cost(20e-6, 4e9))
-DEVICE_MEMORY = Cost(5e-6, 800e9)
-"""The cost of the bus where NICs reach the device."""
 _TCP_SECONDS = 50e-6
 
 

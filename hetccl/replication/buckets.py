@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hetccl.core.work import Work
 from hetccl.elastic.data_plane import DataPlane
 from hetccl.elastic.shards import Owners, Shard, segments
 from hetccl.elastic.state import local_part, split_dim
@@ -77,6 +78,12 @@ class Bucket:
                 sources.append(view)
         if targets:
             torch._foreach_copy_(targets, sources)
+
+    def start_all_reduce(self, compress: str | None) -> list[Work]:
+        return [
+            comm.start_all_reduce(flat, None if flat.is_complex() else compress)
+            for comm, flat in self.flats
+        ]
 
     def _scale(self, factor: float) -> None:
         if factor != 1:

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from hetccl.engine.compression import parse_compression
 from hetccl.engine.errors import UsageError
+from hetccl.settings import Settings
 
 DEFAULT_RESYNC_EVERY, DEFAULT_BUCKET_MB = 100, 25
 DEFAULT_BUCKET_BYTES = DEFAULT_BUCKET_MB << 20
@@ -25,6 +27,7 @@ class Options:
     store: str | None
     checkpoint: Path | None
     save_every: int | None
+    compress: str | None
     resync_every: int | None
     bucket_cap_mb: float
     policies: Mapping[str, Any]
@@ -39,6 +42,7 @@ class Options:
         store: str | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         save_every: int | None = None,
+        compress: str | None = None,
         resync_every: int | None = DEFAULT_RESYNC_EVERY,
         bucket_cap_mb: float = DEFAULT_BUCKET_MB,
         needs_store: bool = False,
@@ -48,7 +52,7 @@ class Options:
         if needs_store and not store:
             raise UsageError("no store is named; give its URL, or use `hetccl run --elastic`")
         folder = None if checkpoint is None else Path(checkpoint).expanduser().absolute()
-        return cls(store, folder, save_every, resync_every, bucket_cap_mb, policies)
+        return cls(store, folder, save_every, compress, resync_every, bucket_cap_mb, policies)
 
     def __post_init__(self) -> None:
         for name in ("save_every", "resync_every"):
@@ -57,6 +61,8 @@ class Options:
                 raise UsageError(f"{name} is {steps!r}; give a number of steps from 1 up, or None")
         if self.save_every and self.checkpoint is None:
             raise UsageError("save_every needs a folder to save in; give it as `checkpoint`")
+        if self.compress is not None:
+            parse_compression(self.compress)
         if not 0 < self.bucket_cap_mb < math.inf:
             raise UsageError(f"bucket_cap_mb is {self.bucket_cap_mb}; give a size above 0")
         for name in self.policies:
@@ -76,7 +82,8 @@ class Options:
     def facts(self) -> list[str]:
         """The settings in which the members must agree."""
         own = f"resync_every={self.resync_every}", f"bucket_cap_mb={self.bucket_cap_mb:g}"
-        return [*own, *self.more_facts]
+        compress = self.compress or Settings.from_env().compress or "none"
+        return [*own, f"compress={compress}", *self.more_facts]
 
 
 def check_training(model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any]) -> None:

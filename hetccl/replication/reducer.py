@@ -93,11 +93,13 @@ class Reducer:
         members: Members,
         order: BucketOrder,
         bucket_bytes: int,
+        compress: str | None = None,
     ) -> None:
         self.scale = 1.0
         """It must be the same on a replica's shards, and set before the first gradient comes."""
         self._parameters, self._gradients = parameters, _Gradients(parameters)
         self._members, self._order, self._bucket_bytes = members, order, bucket_bytes
+        self._compress = compress
         self._buckets: _Buckets | None = None
         self._is_early = False
         self._arrivals: dict[int, int] = {}
@@ -238,7 +240,7 @@ class Reducer:
     def _start(self, buckets: _Buckets, stop: int) -> None:
         for bucket in buckets.buckets[buckets.started : stop]:
             bucket.fill(self._gradients, self.scale / buckets.expected_weight)
-            buckets.works += [comm.start_all_reduce(flat) for comm, flat in bucket.flats]
+            buckets.works += bucket.start_all_reduce(self._compress)
             buckets.started += 1
 
     def _finish(self, buckets: _Buckets) -> None:

@@ -85,7 +85,9 @@ class Synchronizer:
     ) -> None:
         self.contributors: tuple[int, ...] = ()
         self.weight, self.passes = Weight(local), Passes(local.parameters)
-        self.reducer = Reducer(local.parameters, members, shared.order, options.bucket_bytes)
+        self.reducer = Reducer(
+            local.parameters, members, shared.order, options.bucket_bytes, options.compress
+        )
         self._optimizer, self._local, self._members = optimizer, local, members
         self._progress, self._shared, self._options = progress, shared, options
         self._buffers = repair.BufferBroadcast(model, members)

@@ -116,8 +116,8 @@ class ElasticTrainer:
     def retries(self) -> int:
         return self._group.retries
 
-    def all_reduce(self, x: Any, op: str = "sum") -> Result:
-        return self._group.all_reduce(x, op)
+    def all_reduce(self, x: Any, op: str = "sum", *, compress: str | None = None) -> Result:
+        return self._group.all_reduce(x, op, compress=compress)
 
     def broadcast(self, x: Any, root: int | None = None) -> Result:
         return self._group.broadcast(x, root)
@@ -125,8 +125,8 @@ class ElasticTrainer:
     def all_gather(self, x: Any) -> Result:
         return self._group.all_gather(x)
 
-    def reduce_scatter(self, x: Any, op: str = "sum") -> Result:
-        return self._group.reduce_scatter(x, op)
+    def reduce_scatter(self, x: Any, op: str = "sum", *, compress: str | None = None) -> Result:
+        return self._group.reduce_scatter(x, op, compress=compress)
 
     def barrier(self) -> Result:
         return self._group.barrier()

@@ -10,6 +10,7 @@ from topologies import collective, topology_of
 
 from hetccl.engine import datatypes as dt
 from hetccl.engine import pool
+from hetccl.engine.compression import Compression
 from hetccl.engine.datatypes import Op
 from hetccl.engine.errors import UsageError
 from hetccl.topology.collective import Collective, Kind
@@ -224,3 +225,42 @@ def test_schedules_are_right_with_the_remainder_spread(kind, data, tuning):
     asked = data.draw(calls(kind, topology.size, st.integers(1, 14)))
     with mock.patch.object(layout, "_MAX_PADDING", 0):
         check(topology, asked, [plan(topology, c, rank, tuning) for rank, c in enumerate(asked)])
+
+
+compressions = st.tuples(
+    st.sampled_from([dt.FLOAT32, dt.FLOAT32, dt.FLOAT16, dt.BFLOAT16, dt.FLOAT64]),
+    st.sampled_from([Op.SUM, Op.AVG]),
+    st.sampled_from([Compression.INT8, Compression.INT8, Compression.BF16]),
+)
+
+
+def compressed_calls(data, kind, size, count):
+    dtype, op, compress = data.draw(compressions)
+    call = Collective(kind, dtype, count // (size if kind.has_blocks else 1), op, compress=compress)
+    step = call.nbytes if kind.has_blocks else 0
+    in_place = data.draw(st.sets(st.integers(0, size - 1)))
+    return [call._replace(alias=-rank * step if rank in in_place else None) for rank in range(size)]
+
+
+@pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.REDUCE_SCATTER])
+@settings(max_examples=30, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(data=st.data(), topology=topologies(least=2), count=st.integers(30, 2500))
+def test_compressed_schedules_are_right(kind, data, topology, count):
+    asked = compressed_calls(data, kind, topology.size, count)
+    tuning = Tuning(0, data.draw(st.sampled_from([300, 1100, 4096])), min_segment_bytes=64)
+    strategy = data.draw(strategies(topology, asked[0], tuning))
+    check(topology, asked, plan_each(data, topology, asked, tuning, strategy))
+
+
+@pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.REDUCE_SCATTER])
+@settings(max_examples=30, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(data=st.data(), topology=topologies(least=2), count=st.integers(1 << 24, 1 << 26))
+def test_the_largest_compressed_chunks_fit_the_pool(kind, data, topology, count):
+    asked = compressed_calls(data, kind, topology.size, count)
+    found = [each for each in candidates(topology, asked[0], Tuning()) if not each.whole_blocks]
+    strategy = data.draw(st.sampled_from([found[0], *(each for each in found if each.lag == 1)]))
+    for island in topology.islands[:5]:
+        rank, direct = island.fastest, data.draw(st.booleans())
+        schedule = plan(topology, asked[rank], rank, Tuning(), strategy, direct)
+        scratch = pool.HOST_SCRATCH if island.capabilities.on_host else pool.DEVICE_SCRATCH
+        assert schedule.scratch_bytes <= scratch and schedule.staging_bytes <= pool.STAGING

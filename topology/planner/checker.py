@@ -12,6 +12,8 @@ from hetccl.engine.datatypes import Op, Reduction
 from hetccl.engine.schedule import (
     Combine,
     ConsistencyCheck,
+    Decode,
+    Encode,
     Exchange,
     Primitive,
     Recv,
@@ -56,7 +58,9 @@ def _illegal(island: Island, step: ScheduleStep, direct: bool) -> str | None:
     host_beside_device = not (capabilities.on_host or step.on_device)
     if host_beside_device and any(region.space is not Space.STAGING for region in regions):
         return "the host touches device memory"
-    computes = isinstance(action, VendorCall | Exchange | Combine) and step.on_device
+    computes = (
+        isinstance(action, VendorCall | Exchange | Combine | Encode | Decode) and step.on_device
+    )
     if direct and isinstance(action, Combine) and not step.on_device:
         return "the host computes on device memory"
     if computes and not direct and any(region.space is Space.STAGING for region in regions):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.group_topology import GroupTopology, Island
+from hetccl.topology.planner.compression import codec_for
 from hetccl.topology.planner.layout import ALIGNMENT
 from hetccl.topology.planner.strategy import Strategy, crosses_once
 from hetccl.topology.planner.tuning import MAX_SEGMENTS, RAMP, Tuning
@@ -65,7 +66,9 @@ def _cut_whole(topology: GroupTopology, call: Collective, strategy: Strategy) ->
     routes = strategy.routes
     owners = routes.owners if call.root is None else routes.relays(topology.island_of[call.root])
     widths = (len(ranks) for i in topology.islands for ranks in (i.ranks, i.slice_weights))
-    runs = _runs(call, strategy.chunk_bytes, strategy.ramped, [*owners.values()], widths)
+    codec = codec_for(topology, call)
+    unit = max(ALIGNMENT, codec.block_bytes if codec else 0)
+    runs = _runs(call, strategy.chunk_bytes, strategy.ramped, [*owners.values()], widths, unit)
     rounds = []
     for first in range(0, len(runs), len(owners)):
         owned = zip(owners, runs[first:], strict=False)
@@ -116,13 +119,14 @@ def _runs(
     ramped: bool,
     weights: Sequence[int] = (1,),
     widths: Iterable[int] = (),
+    unit: int = ALIGNMENT,
 ) -> list[Run]:
     """Cuts the array into runs of at most `max_bytes`: one for each weight in each round.
 
-    Some runs may be empty. Long ones are aligned, and divide evenly by each of `widths`.
+    Some runs may be empty. Long ones are aligned to `unit`, and divide evenly by each of `widths`.
     """
     longest = min(max_bytes, call.nbytes // len(weights))
-    steps = (ALIGNMENT * math.lcm(*widths), ALIGNMENT)
+    steps = (unit * math.lcm(*widths), unit)
     alignment = next((step for step in steps if 32 * step <= longest), 1)
     step = math.lcm(alignment, call.dtype.size)
     count = -(-call.nbytes // step)

@@ -72,7 +72,7 @@ def split_by(nbytes: int, weights: Mapping[int, int], unit: int) -> Layout:
     padding = nbytes % (unit * len(weights)) * len(weights)
     if len(set(weights.values())) == 1 and padding <= _MAX_PADDING:
         return split(nbytes, tuple(weights), unit)
-    step = ALIGNMENT if nbytes >= ALIGNMENT**2 * len(weights) else unit
+    step = max(ALIGNMENT, unit) if nbytes >= ALIGNMENT**2 * len(weights) else unit
     *sums, total = accumulate(weights.values(), initial=0)
     starts = [nbytes // step * before // total * step for before in sums]
     return Layout(tuple(weights), (*starts, nbytes), is_even=False)

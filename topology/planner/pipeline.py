@@ -29,6 +29,7 @@ from hetccl.topology.planner import chunks
 from hetccl.topology.planner.arithmetic import Arithmetic
 from hetccl.topology.planner.builder import Builder
 from hetccl.topology.planner.chunks import Chunk, End, Round
+from hetccl.topology.planner.compression import Coder, codec_for
 from hetccl.topology.planner.layout import Layout, overlaps, split, split_by
 from hetccl.topology.planner.routes import Route
 from hetccl.topology.planner.stages import Stages
@@ -94,11 +95,14 @@ class _Pipeline:
         if adds_in_pairs(topology, call, strategy, self._island):
             self._pair = self._island.pair_of(rank)
         self._route = functools.cache(strategy.routes.route)
-        self._split = functools.cache(lambda i, n: split_by(n, i.slice_weights, call.dtype.size))
+        codec = None if strategy.single_rank else codec_for(topology, call)
+        unit = codec.block_bytes if codec else call.dtype.size
+        self._split = functools.cache(lambda i, n: split_by(n, i.slice_weights, unit))
         by_size = {chunk.nbytes: chunk for batch in rounds for chunk in batch}
         largest = max(self._held(self._island, chunk).largest for chunk in by_size.values())
         self._build = Builder(self._island.capabilities.on_host, direct)
         self._stages = Stages(self._build, topology, call, rank, max(by_size), largest)
+        self._coder = Coder(self._build, codec, rank, largest) if codec else None
         self._partial = NOTHING
         """The last partial that was sent. With several owners there is only one chunk."""
 
@@ -157,7 +161,7 @@ class _Pipeline:
         dst = self._direct_slot(name, held) or self._scratch("partial", task, held)
         partial = self._accumulate(task, held, dst, divisor=1)
         parent = self._held(task.route.up[self._island], task.chunk)
-        self._send(partial, held, [parent], task.tag, name)
+        self._send(self._outgoing(partial, name), held, [parent], task.tag)
 
     def _finish(self, task: _ChunkTask) -> None:
         held = self._held(self._island, task.chunk)
@@ -166,24 +170,32 @@ class _Pipeline:
             dst = self._direct_slot(("result", task.slot), held)
         dst = dst or self._destination("result", task, held)
         result = self._accumulate(task, held, dst, self._stages.last_divisor)
-        self._forward(task, held, result)
+        outgoing = None
+        if self._coder and task.route.broadcast_children(self._island):
+            outgoing = self._coder.encode(("result", task.slot), result)
+            self._coder.decode(result, outgoing)  # The owner must round as the others will.
+        self._forward(task, held, result, outgoing)
 
     def _receive(self, task: _ChunkTask) -> None:
         held = self._held(self._island, task.chunk)
-        if parent := task.route.down.get(self._island):
-            dst = self._direct_slot(("for", "arrival", task.slot), held)
-            dst = dst or self._destination("arrival", task, held)
+        parent, outgoing = task.route.down.get(self._island), None
+        if parent and self._coder:
+            dst = self._destination("arrival", task, held)
+            outgoing = self._recv_encoded(dst, held, parent, task, task.tag + 1, "arrival")
+        elif parent:
+            staged = self._direct_slot(("for", "arrival", task.slot), held)
+            dst = staged or self._destination("arrival", task, held)
             self._recv(dst, held, parent, task, task.tag + 1, "arrival")
         else:
             dst = self._stages.collect(task.chunk, held, self._destination("arrival", task, held))
-        self._forward(task, held, dst)
+        self._forward(task, held, dst, outgoing)
 
     def _contribute_to_all(self, task: _ChunkTask) -> None:
         chunk = task.chunk
         held = self._held(self._island, chunk)
         self._partial = self._stages.collect(chunk, held, self._scratch("partial", task, held))
         others = [self._held(owner, chunk) for owner in chunk.owners if owner is not self._island]
-        self._send(self._partial, held, others, task.tag, "partial")
+        self._send(self._outgoing(self._partial, "partial"), held, others, task.tag)
 
     def _finish_on_every_owner(self, task: _ChunkTask) -> None:
         held = self._held(self._island, task.chunk)
@@ -210,12 +222,19 @@ class _Pipeline:
             self._combine_partials(task, dst, [self._island, *children], local, divisor)
         return dst
 
-    def _forward(self, task: _ChunkTask, held: Layout, result: Region) -> None:
-        """Sends the result to the island's children, and spreads it inside if it is a sink."""
+    def _forward(
+        self, task: _ChunkTask, held: Layout, result: Region, encoded: Region | None
+    ) -> None:
+        """Sends the result to the island's children, and spreads it inside if it is a sink.
+
+        A compressed result is encoded only once, so that all islands get the same bits.
+        """
         children = [
             self._held(island, task.chunk) for island in task.route.broadcast_children(self._island)
         ]
-        self._send(result, held, children, task.tag + 1, ("result", task.slot))
+        if children:
+            outgoing = encoded or self._outgoing(result, ("result", task.slot))
+            self._send(outgoing, held, children, task.tag + 1)
         if self._is_sink(task.chunk):
             self._stages.spread(task.chunk, held, result)
 
@@ -278,18 +297,31 @@ class _Pipeline:
         if mine:
             stages.combine(dst, [total.part(0, mine)], divisor)
 
-    def _send(
-        self, src: Region, held: Layout, targets: Sequence[Layout], tag: int, name: Hashable
-    ) -> None:
-        if not targets or not src.nbytes:
-            return
-        if not self._build.on_host:
-            staged = self._stages.slot(Space.STAGING, name, src.nbytes)
-            self._build.copy(staged, src)
-            src = staged
-        for target in targets:
-            for peer, part in overlaps(held[self._rank], src, target):
+    def _outgoing(self, src: Region, name: Hashable) -> Region:
+        """Puts this rank's slice where the engine can send it from, and returns that place."""
+        if self._coder:
+            return self._coder.encode(name, src)
+        if self._build.on_host:
+            return src
+        staged = self._stages.slot(Space.STAGING, name, src.nbytes)
+        self._build.copy(staged, src)
+        return staged
+
+    def _send(self, src: Region, held: Layout, targets: Sequence[Layout], tag: int) -> None:
+        parts = self._coder.parts if self._coder else overlaps
+        for target in targets if src.nbytes else ():
+            for peer, part in parts(held[self._rank], src, target):
                 self._build.add(Send(peer, tag, part))
+
+    def _recv_encoded(
+        self, dst: Region, held: Layout, source: Island, task: _ChunkTask, tag: int, name: Hashable
+    ) -> Region:
+        """Receives this rank's slice, and decodes it into `dst`. Returns it as it came."""
+        assert self._coder is not None
+        encoded = self._coder.buffer((name, task.slot), dst.nbytes)
+        self._post_recvs(encoded, held, self._held(source, task.chunk), tag)
+        self._coder.decode(dst, encoded)
+        return encoded
 
     def _recv(
         self, dst: Region, held: Layout, source: Island, task: _ChunkTask, tag: int, name: str
@@ -302,6 +334,11 @@ class _Pipeline:
 
     def _recv_partial(self, task: _ChunkTask, source: Island, layout: Layout) -> Region:
         """Receive an island's partial: into the staging, or on a host into scratch."""
+        if self._coder:
+            turn = task.route.reduce_children(self._island).index(source)
+            plain = self._stages.slot(Space.SCRATCH, ("decoded", turn), layout[self._rank].nbytes)
+            self._recv_encoded(plain, layout, source, task, task.tag, ("remote partial", source))
+            return plain
         space = Space.SCRATCH if self._build.on_host else Space.STAGING
         name = ("remote partial", source, task.slot)
         buffer = self._stages.slot(space, name, layout[self._rank].nbytes)
@@ -309,12 +346,13 @@ class _Pipeline:
         return buffer
 
     def _post_recvs(self, dst: Region, layout: Layout, senders: Layout, tag: int) -> None:
-        for peer, part in overlaps(layout[self._rank], dst, senders):
+        parts = self._coder.parts if self._coder else overlaps
+        for peer, part in parts(layout[self._rank], dst, senders):
             self._build.add(Recv(peer, tag, part))
 
     def _direct_slot(self, name: Hashable, held: Layout) -> Region | None:
         """The staging of that name, if the device can compute there. That saves a copy."""
-        if not self._build.direct:
+        if not self._build.direct or self._coder:
             return None
         return self._stages.slot(Space.STAGING, name, held[self._rank].nbytes)
 

@@ -10,6 +10,7 @@ from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.group_topology import Cost, GroupTopology, Island, Uplink
 from hetccl.topology.planner import whole_block_costs
 from hetccl.topology.planner.arithmetic import Arithmetic, computes_in_staging
+from hetccl.topology.planner.compression import codec_for
 from hetccl.topology.planner.routes import MAX_PARTS, Routes, algorithms
 from hetccl.topology.planner.traffic import Traffic, largest_chunk, root_island_of, traffic_of
 from hetccl.topology.planner.tuning import DEPTH, EAGER_BYTES, LAG, MAX_SEGMENTS, RAMP, Tuning
@@ -22,6 +23,7 @@ The same goes for whole blocks, which lose the most if the fabric is slower than
 """
 _EXPOSED = 0.1
 """The fraction of each round's fixed cost, and of one round's transfer, that is not overlapped."""
+_CONVERT_PASSES = 10
 _MIN_CHUNK = 64 << 10
 _SOCKET = Cost(12e-6, 25e9 / 8)
 """A core's time for each message on a socket, with its control frames, and its rate each way."""
@@ -99,6 +101,8 @@ def candidates(topology: GroupTopology, call: Collective, tuning: Tuning) -> lis
         found += _pipeline_candidates(topology, call, tuning, routes)
     if any(adds_in_pairs(topology, call, found[0], island) for island in topology.islands):
         found += [strategy._replace(elementwise=True) for strategy in found]
+    if codec_for(topology, call):  # Only the pipeline compresses.
+        return found
     found += _whole_block_candidates(topology, call, tuning)
     return [*found, *_single_rank_candidates(topology, call, tuning)]
 
@@ -161,8 +165,10 @@ def estimate(topology: GroupTopology, call: Collective, strategy: Strategy) -> f
     most_owned = total * (1 if strategy.single_rank else max(traffic.owned.values()))
     full_rounds = max(1, math.ceil(most_owned / strategy.chunk_bytes))
     width = 1 if strategy.single_rank else max(island.width for island in topology.islands)
-    eager = most_owned / full_rounds / width <= EAGER_BYTES
-    wire = total * _seconds_per_byte(strategy, traffic.sent, traffic.received, eager=eager)
+    codec = None if strategy.single_rank else codec_for(topology, call)
+    ratio = codec.ratio if codec else 1
+    eager = ratio * most_owned / full_rounds / width <= EAGER_BYTES
+    wire = ratio * total * _seconds_per_byte(strategy, traffic.sent, traffic.received, eager=eager)
     path_latency = traffic.longest_path
     load = 1.0  # What an owner moves, over what it would if the islands took turns.
     if crosses_once(topology, call, strategy):
@@ -181,6 +187,8 @@ def estimate(topology: GroupTopology, call: Collective, strategy: Strategy) -> f
     seconds = 0.0
     for island in topology.islands:
         per_round, moving, own = _stream_seconds(topology, island, call, strategy, rounds)
+        if codec:
+            per_round += traffic.buffers[island] * island.convert_seconds(0, _CONVERT_PASSES)
         stream = per_round * rounds + moving
         # The vendor's calls on an island's own chunks run while its other chunks cross.
         exposed = 1 - own / stream if stream else 1
@@ -189,11 +197,11 @@ def estimate(topology: GroupTopology, call: Collective, strategy: Strategy) -> f
         fill += _EXPOSED * (per_round * (rounds - 1) + wire / full_rounds)
         # While one round crosses, a busy stream has the others to work on.
         crossing = exposed * stream / rounds + wire * end_fraction + path_latency
-        core = _socket_seconds(island, traffic, load * total / width, rounds)
+        core = _socket_seconds(island, traffic, ratio * load * total / width, rounds)
         if island.capabilities.on_host:  # One thread works the sockets and does all the rest.
             core += stream
         seconds = max(seconds, max(wire, window) + fill + path_latency, stream, crossing, core)
-    return seconds + total * end_fraction * _stall_per_byte(call, strategy, traffic)
+    return seconds + ratio * total * end_fraction * _stall_per_byte(call, strategy, traffic)
 
 
 def _socket_seconds(island: Island, traffic: Traffic, slice_bytes: float, rounds: int) -> float:

@@ -6,11 +6,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from hetccl.engine import datatypes as dt
+from hetccl.engine.compression import Codec
 from hetccl.engine.datatypes import Op, Reduction
 from hetccl.engine.schedule import (
     Action,
     Combine,
     Copy,
+    Decode,
+    Encode,
     Exchange,
     Primitive,
     Recv,
@@ -62,10 +65,12 @@ class Machine:
         self._calls = calls
         self._size = topology.size
         self._arrays = [_arrays(call, rank, topology.size) for rank, call in enumerate(calls)]
-        actions = (step.action for schedule in schedules for step in schedule.steps)
+        actions = [step.action for schedule in schedules for step in schedule.steps]
         regions = [region for action in actions for side in footprint(action) for region in side]
         regions += [region for arrays in self._arrays for region in arrays]
         edges = [count * call.dtype.size for call in calls for count in (call.elements, *call.sent)]
+        for codec in {action.codec for action in actions if isinstance(action, Encode)}:
+            edges += [codec.block_bytes, codec.encoded_block_bytes]
         self._unit = math.gcd(*edges, *(n for r in regions for n in (r.offset, r.stop))) or 1
         self._memory: dict[tuple[int, Space], dict[int, SymbolicValue | None]] = defaultdict(dict)
         self._bounds = [
@@ -93,6 +98,11 @@ class Machine:
                 operands = [self._read(rank, source) for source in sources]
                 result = self._reduce(operands, how, divisor, repeatable=not step.on_device)
                 self._write(rank, dst, result)
+            case Encode() | Decode() as action:
+                convert = self._encode if isinstance(action, Encode) else self._decode
+                result = convert(self._read(rank, action.src), action.codec)
+                self._write(rank, action.dst, result[: action.dst.nbytes // self._unit])
+                self._write(rank, action.work, [None] * (action.work.nbytes // self._unit))
 
     def verify(self) -> None:
         """Raises `ScheduleError` unless the outputs are right and the inputs are intact."""
@@ -183,6 +193,29 @@ class Machine:
             result.append(
                 SymbolicValue(tuple(terms), rounding) if len(values) == len(column) else None
             )
+        return result
+
+    def _encode(self, cells: Cells, codec: Codec) -> Cells:
+        """Every unit of an encoded block holds the block's values, with a rounding of their own."""
+        result: Cells = []
+        width = codec.block_bytes // self._unit
+        for start in range(0, len(cells), width):
+            place = object()
+            block = tuple(
+                each and each._replace(rounding=place) for each in cells[start : start + width]
+            )
+            result += [SymbolicValue((), block)] * (codec.encoded_block_bytes // self._unit)
+        return result
+
+    def _decode(self, cells: Cells, codec: Codec) -> Cells:
+        result: Cells = []
+        width = codec.encoded_block_bytes // self._unit
+        for start in range(0, len(cells), width):
+            first, *rest = cells[start : start + width]
+            if first is None or first.terms or any(each is not first for each in rest):
+                raise ScheduleError("wrong result: a step decodes what is not one whole block")
+            assert isinstance(first.rounding, tuple)
+            result += first.rounding
         return result
 
     def _input(self, rank: int) -> Cells:

@@ -8,6 +8,7 @@ from hetccl.engine import pool
 from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.group_topology import GroupTopology, Island, Uplink, crossed, latency
 from hetccl.topology.planner.arithmetic import Arithmetic
+from hetccl.topology.planner.compression import codec_for
 from hetccl.topology.planner.routes import Route, Routes
 
 HEADROOM = 0.95  # For the alignment of buffers, and for remainders.
@@ -100,6 +101,7 @@ def largest_chunk(
     The counts of buffers here follow what `pipeline` and `stages` lay out.
     """
     arithmetic = None if call.op is None else Arithmetic(call, topology.size)
+    codec = None if single_rank else codec_for(topology, call)
     sizes = []
     for island in topology.islands:
         width = 1 if single_rank else island.width
@@ -107,7 +109,10 @@ def largest_chunk(
         if island.capabilities.on_host:
             # A broadcast's root also holds chunks that it never received.
             kept = len(traffic.owned) if call.kind is Kind.BROADCAST else 1
-            sizes.append(pool.HOST_SCRATCH / (1 + (in_flight + depth * kept + 3) / width))
+            slices: float = in_flight + depth * kept + 3
+            if codec:  # Each has an encoded twin, and each remote partial is decoded apart.
+                slices += in_flight * codec.ratio + len(topology.islands)
+            sizes.append(pool.HOST_SCRATCH / (1 + slices / width))
             continue
         exchanged = 0
         if arithmetic is not None:
@@ -119,6 +124,8 @@ def largest_chunk(
         slices = 4 + 2 + len(topology.islands) + exchanged
         if width < len(island.ranks):
             slices += 1
+        if codec:
+            slices += codec.ratio + codec.work_bytes(codec.block_bytes) / codec.block_bytes
         is_packed = call.kind.has_blocks or (arithmetic and arithmetic.first_divisor != 1)
         scratch = slices / width + (1 if is_packed else 0)
         sizes += [pool.DEVICE_SCRATCH / scratch, pool.STAGING * width / in_flight]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hetccl.topology.collective import Collective, Kind
 from hetccl.topology.group_topology import GroupTopology, Island, Uplink, crossed, latency
+from hetccl.topology.planner.compression import codec_for
 from hetccl.topology.planner.strategy import total_bytes
 
 
@@ -53,7 +54,8 @@ def lower_bound(topology: GroupTopology, call: Collective) -> float:
             # K parts send 2(K - 1) times the array between them.
             rate = math.fsum(part.rate * part.times for part in partition)
             least.append(2 * (sum(part.times for part in partition) - 1) / rate)
-    return nbytes * max(least, default=0)
+    codec = codec_for(topology, call)
+    return nbytes * max(least, default=0) * (codec.ratio if codec else 1)
 
 
 def _crossing(kind: Kind, part: _Part, size: int) -> float:

@@ -11,7 +11,7 @@ from hetccl.engine.program import (
     calls_of,
     compile_for_device,
 )
-from hetccl.engine.schedule import Combine, Exchange, Schedule, VendorCall
+from hetccl.engine.schedule import Combine, Decode, Encode, Exchange, Schedule, VendorCall
 
 # The host's seconds for one call. docs/planner.md has their sources.
 _LIBRARY_CALL = 10e-6
@@ -60,4 +60,5 @@ def _host_seconds(step: StreamStep) -> float:
         return _LIBRARY_CALL
     if isinstance(step, Exchange):
         return _LIBRARY_CALL + _RUNTIME_CALL * calls_of(step) if calls_of(step) else 0
-    return calls_of(step) * (_ELEMENTWISE_CALL if isinstance(step, Combine) else _RUNTIME_CALL)
+    is_elementwise = isinstance(step, Combine | Encode | Decode)
+    return calls_of(step) * (_ELEMENTWISE_CALL if is_elementwise else _RUNTIME_CALL)

@@ -17,10 +17,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hetccl.engine.program import calls_of
 from hetccl.engine.schedule import (
     Action,
     Combine,
     ConsistencyCheck,
+    Decode,
+    Encode,
     Exchange,
     Primitive,
     Recv,
@@ -214,6 +217,10 @@ class _Simulation:
             stop = ready + self._consistency_check_seconds()
         elif isinstance(action, VendorCall | Exchange):
             stop = self._vendor_call(island, steps, ready)
+        elif isinstance(action, Encode | Decode):
+            nbytes = max(action.src.nbytes, action.dst.nbytes)
+            seconds = island.convert_seconds(nbytes, calls_of(action))
+            stop = self._occupy(rank, type(action).__name__.lower(), ready, seconds, nbytes)
         else:
             nbytes = _nbytes(action)
             stage, seconds = "copy", island.costs.bus.seconds(nbytes)

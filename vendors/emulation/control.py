@@ -34,6 +34,20 @@ _PROTOTYPES = {
     "emuLastError": Prototype((), c_char_p),
     "emuCombine": Prototype((c_void_p, c_void_p, c_void_p, c_size_t, c_uint8, c_uint8, c_void_p)),
     "emuDivide": Prototype((c_void_p, c_void_p, c_size_t, c_uint8, c_double, c_void_p)),
+    "emuConvert": Prototype(
+        (
+            c_int,
+            c_void_p,
+            c_void_p,
+            c_size_t,
+            c_uint8,
+            c_uint8,
+            c_void_p,
+            c_size_t,
+            c_uint64,
+            c_void_p,
+        )
+    ),
     "emuFill": Prototype((c_void_p, c_size_t, c_char_p, c_size_t, c_void_p)),
     "emuReadCounters": Prototype((POINTER(RawCounters),)),
     "emuResetCounters": Prototype(()),

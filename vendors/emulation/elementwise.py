@@ -1,6 +1,9 @@
 """Stands in for torch's elementwise operations, which cannot reach emulated memory."""
 
+import itertools
+
 from hetccl.engine import datatypes as dt
+from hetccl.engine.compression import Codec, Compression
 from hetccl.engine.datatypes import DType, Op, Reduction
 from hetccl.engine.errors import VendorError
 from hetccl.vendors.base import Elementwise
@@ -18,6 +21,7 @@ class EmulatedElementwise(Elementwise):
     def __init__(self, vendor: str, supported: frozenset[Reduction]) -> None:
         self._api = control.bind(vendor)
         self._supported = supported
+        self._calls = itertools.count()
 
     def _type(self, how: Reduction) -> int:
         if how not in self._supported:
@@ -32,6 +36,29 @@ class EmulatedElementwise(Elementwise):
     ) -> None:
         code = self._type(Reduction(dtype, Op.AVG))
         self._api("emuDivide", dst, src, nbytes, code, divisor, stream)
+
+    def encode(
+        self, dst: int, src: int, nbytes: int, codec: Codec, work: int, seed: int, stream: int
+    ) -> None:
+        self._convert(True, src, dst, nbytes, codec, work, seed << 40 | next(self._calls), stream)
+
+    def decode(self, dst: int, src: int, nbytes: int, codec: Codec, work: int, stream: int) -> None:
+        self._convert(False, dst, src, nbytes, codec, work, 0, stream)
+
+    def _convert(
+        self,
+        encodes: bool,
+        plain: int,
+        encoded: int,
+        nbytes: int,
+        codec: Codec,
+        work: int,
+        seed: int,
+        stream: int,
+    ) -> None:
+        kinds = [*Compression].index(codec.compression), self._type(Reduction(codec.dtype, Op.SUM))
+        spare = work, codec.work_bytes(nbytes)
+        self._api("emuConvert", encodes, plain, encoded, nbytes, *kinds, *spare, seed, stream)
 
     def fill(self, dst: int, nbytes: int, pattern: bytes, stream: int) -> None:
         """Repeat a pattern of 1, 2, 4 or 8 bytes. This stands for a user's kernel."""

@@ -81,6 +81,9 @@ void bind_kernels(nb::module_& m) {
       .value("band", Op::band)
       .value("bor", Op::bor)
       .value("bxor", Op::bxor);
+  nb::enum_<Compression>(m, "KernelCompression")
+      .value("bf16", Compression::bf16)
+      .value("int8", Compression::int8);
   nb::class_<Reduction>(m, "KernelReduction").def(nb::init<Type, Op, double>());
   m.def("reduce", [](const Reduction& how, uintptr_t dst, const std::vector<uintptr_t>& addresses,
                      size_t nbytes, bool baseline) {
@@ -132,6 +135,12 @@ void bind_program(nb::module_& m) {
              Combine step{region(dst), {}, how};
              for (const RegionTuple& source : sources) step.sources.push_back(region(source));
              return self->add(std::move(step), after);
+           })
+      .def("add_convert",
+           [](Self& self, bool encodes, RegionTuple plain, RegionTuple encoded,
+              Compression compression, Type type, After after) {
+             const Convert step{encodes, region(plain), region(encoded), {compression, type}};
+             return self->add(step, after);
            })
       .def("add_shm_collective",
            [](Self& self, bool pairwise, const std::vector<PhaseTuple>& phases, After after) {

@@ -183,6 +183,7 @@ Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
     if (sender) std::memcpy(probe->sender.in(operation.bases), &*sender, sizeof *sender);
     return sender ? Progress::done : Progress::waiting;
   }
+  if (const auto* step = std::get_if<Convert>(&action)) return convert(*step, operation, entry);
   const auto& local = std::get<Combine>(action);
   std::vector<const void*> sources;
   for (const Region& source : local.sources)
@@ -192,6 +193,25 @@ Group::Progress Group::poll(Operation& operation, Operation::Active& entry) {
           local.dst.outgrows_cache());
   entry.done += nbytes;
   return entry.done == local.dst.nbytes ? Progress::done : Progress::moved;
+}
+
+Group::Progress Group::convert(const Convert& step, Operation& operation,
+                               Operation::Active& entry) {
+  const Codec& codec = step.codec;
+  const size_t nbytes = std::min(kBytesPerTurn, step.plain.nbytes - entry.done);
+  const size_t first = entry.done / codec.element_bytes(), count = nbytes / codec.element_bytes();
+  char* plain = step.plain.in(operation.bases) + entry.done;
+  char* encoded = step.encoded.in(operation.bases) + codec.encoded_bytes(first);
+  if (step.encodes) {
+    uint64_t seed = 0;  // It differs for every call, rank and place, and is the same in every run.
+    for (uint64_t part : {operation.sequence, uint64_t{config_.rank}, uint64_t{entry.step}, first})
+      seed = (seed + part) * 0x9e3779b97f4a7c15 + 1;
+    encode(codec, encoded, plain, count, seed);
+  } else {
+    decode(codec, plain, encoded, count);
+  }
+  entry.done += nbytes;
+  return entry.done == step.plain.nbytes ? Progress::done : Progress::moved;
 }
 
 // Senders take turns, so that a busy one cannot starve the rest.

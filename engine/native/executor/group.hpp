@@ -79,6 +79,7 @@ class Group {
   bool run(const std::shared_ptr<Operation>& operation);
   void begin(const std::shared_ptr<Operation>& operation, uint32_t step);
   Progress poll(Operation& operation, Operation::Active& entry);
+  Progress convert(const Convert& step, Operation& operation, Operation::Active& entry);
   std::optional<uint32_t> find_sender(uint32_t tag);
   void end(Operation& operation, Operation::State state);
   void on_control(uint32_t from, const Frame& frame, const std::string& payload);

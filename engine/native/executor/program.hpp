@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "executor/failure.hpp"
+#include "kernels/codec.hpp"
 #include "kernels/reduce.hpp"
 #include "system.hpp"
 
@@ -34,6 +35,13 @@ struct Combine {
   Region dst;
   std::vector<Region> sources;
   Reduction how;
+};
+
+// Compresses `plain` into `encoded`, or the reverse.
+struct Convert {
+  bool encodes;
+  Region plain, encoded;
+  Codec codec;
 };
 
 // A collective over a shared-memory segment. See `ShmSegment`.
@@ -76,7 +84,7 @@ struct SenderProbe {
   Region sender;
 };
 
-using Action = std::variant<Message, Combine, ShmCollective, ConsistencyCheck, AwaitDevice,
+using Action = std::variant<Message, Combine, Convert, ShmCollective, ConsistencyCheck, AwaitDevice,
                             ReleaseDevice, SenderProbe>;
 
 // For each step, the time at which it had nothing left to wait for.

@@ -2,14 +2,20 @@
 
 #include <cstring>
 
+#include "kernels/codec.hpp"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
 namespace hetccl {
 
+void convert_baseline(const Codec& codec, bool encodes, void* dst, const void* src, size_t elements,
+                      uint64_t seed);
+
 #ifdef __x86_64__
 decltype(reduce) reduce_avx2;
+decltype(convert_baseline) convert_avx2;
 
 template <bool kPastCache>
 [[gnu::target("avx2")]] static void copy_avx2(char* dst, const char* src, size_t nbytes) {
@@ -50,6 +56,21 @@ void reduce(const Reduction& how, void* dst, const void* const* sources, size_t 
   if (__builtin_cpu_supports("avx2")) return reduce_avx2(how, dst, sources, count, nbytes);
 #endif
   reduce_baseline(how, dst, sources, count, nbytes);
+}
+
+static decltype(convert_baseline)* converter() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return convert_avx2;
+#endif
+  return convert_baseline;
+}
+
+void encode(const Codec& codec, void* dst, const void* src, size_t elements, uint64_t seed) {
+  converter()(codec, true, dst, src, elements, seed);
+}
+
+void decode(const Codec& codec, void* dst, const void* src, size_t elements) {
+  converter()(codec, false, dst, src, elements, 0);
 }
 
 }  // namespace hetccl
