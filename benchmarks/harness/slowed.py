@@ -27,7 +27,7 @@ from hetccl.core.peer_links import PeerLinks
 from hetccl.device.buffers import Buffers
 from hetccl.islands import formation
 from hetccl.topology import measured
-from hetccl.topology.group_topology import Cost, Costs
+from hetccl.topology.group_topology import DEVICE_MEMORY, Cost, Costs
 
 FACTOR = 8000
 RANKS_A_HOST = 8
@@ -44,7 +44,7 @@ def _slowed(cost: Cost) -> Cost:
 
 RAIL = _slowed(Cost(Costs().network, 400e9 / 8))
 _FABRIC = _slowed(Cost(Costs().fabric.latency, 3600e9 / 8))
-_BUS, _MEMORY = _slowed(Costs().bus), _slowed(formation.DEVICE_MEMORY)
+_BUS, _MEMORY = _slowed(Costs().bus), _slowed(DEVICE_MEMORY)
 
 
 def run_slowed(body: Callable[[hetccl.Communicator, Any], _Result], direct: bool) -> list[_Result]:

@@ -48,6 +48,7 @@ class SigtermHandler:
     def _handle(self, number: int, _: object) -> None:
         was_heard, self._was_heard = self._was_heard, False
         if os.getpid() == self._pid and (was_heard or (self._is_wanted() and not self._is_closed)):
+            _forgive_dead_workers()
             self._on_signal()
             return
         signal.signal(number, signal.SIG_DFL)
@@ -66,6 +67,13 @@ class SigtermHandler:
             if (current := signal.set_wakeup_fd(-1)) != writer:
                 signal.set_wakeup_fd(current)
             os.close(writer)
+
+
+def _forgive_dead_workers() -> None:
+    """The signal may also end a DataLoader's workers. torch would then raise at any line, even
+    while a checkpoint is being saved. Now it raises only when the next batch is missed."""
+    if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
 
 
 def _is_main_thread() -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from hetccl.engine.errors import UsageError
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 _WHOLE = Shard()
+_LARGE_BYTES = 64 << 10
 _NO_BYTES = np.zeros(0, np.uint8)
 
 
@@ -30,9 +32,16 @@ class ArraySpec(NamedTuple):
     path: tuple[str, ...]
     """The keys that lead to it, from the object's name on."""
 
+    @property
+    def is_each_shards_own(self) -> bool:
+        """Whether the shards' copies may differ. Of a large whole array, the first's is enough."""
+        return self.dim is not None or math.prod(self.shape) * self.itemsize < _LARGE_BYTES
+
     def sources(self, wanted: Box, reader: Shard, writers: int) -> dict[int, Box]:
         """The parts of `wanted`, by the shard that has each in a replica of `writers` shards."""
-        numbers = [reader.number % writers] if self.dim is None else range(writers)
+        numbers: Sequence[int] = range(writers)
+        if self.dim is None:
+            numbers = [reader.number % writers] if self.is_each_shards_own else [0]
         parts = {n: wanted.overlap(Shard(n, writers).box(self.shape, self.dim)) for n in numbers}
         return {number: part for number, part in parts.items() if part.elements}
 
@@ -157,7 +166,8 @@ class _Packer:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Mapping):
-            return ["dict", [self.outline([k, item], (*path, k)) for k, item in value.items()]]
+            kind = "counter" if isinstance(value, Counter) else "dict"  # As in MultiStepLR.
+            return [kind, [self.outline([k, item], (*path, k)) for k, item in value.items()]]
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
             return [kind, [self.outline(item, path) for item in value]]
@@ -270,6 +280,8 @@ def _rebuild(outline: Any, arrays: Iterator[Any], mesh: Any) -> Any:
         case ["dict" | "list" | "tuple" as kind, items]:
             make: Any = {"dict": dict, "list": list, "tuple": tuple}[kind]
             return make([_rebuild(item, arrays, mesh) for item in items])
+        case ["counter", items]:
+            return Counter(_rebuild(["dict", items], arrays, mesh))
         case ["array"]:
             return next(arrays)
         case ["local part", local, shape, stride, dims]:

@@ -63,6 +63,7 @@ class ElasticStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         configs = enumerate(self.lr_scheduler_configs)
         state = {f"scheduler {number}": config.scheduler for number, config in configs}
         state |= {"precision": self.precision_plugin, "counters": self._counters}
+        state["callbacks"] = _Callbacks(trainer)
         # Lightning's own handler acts only between batches, and so not while the job waits.
         if trainer._signal_connector._original_handlers.get(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -96,6 +97,21 @@ class ElasticStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         self._loader = None
         if self.job:
             self.job.end(error)
+
+
+class _Callbacks:
+    """The best checkpoint so far, and the patience that is left."""
+
+    def __init__(self, trainer: Any) -> None:
+        own = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
+        self._by_key = {callback.state_key: callback for callback in own}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: callback.state_dict() for key, callback in self._by_key.items()}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        for key in self._by_key.keys() & states.keys():
+            self._by_key[key].load_state_dict(states[key])
 
 
 class _Counters:

@@ -104,8 +104,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.job.weigh_step(None if num_items_in_batch is None else float(num_items_in_batch))
         return super().training_step(model, inputs, num_items_in_batch)
 
+    def _load_best_model(self) -> None:
+        if self.job:  # Its last checkpoint must have the last weights.
+            self.job.end(None)
+        super()._load_best_model()
+
     def _join(self) -> None:
-        state = {"scheduler": self.lr_scheduler, "global step": _GlobalStep(self)}
+        state = {"scheduler": self.lr_scheduler, "trainer": _TrainerState(self)}
         if self.accelerator.scaler:
             state["scaler"] = self.accelerator.scaler
         fact = f"a schedule of {self.state.max_steps} steps"
@@ -114,19 +119,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.job = FrameworkJob(self.model, optimizer, state, options, self._loader)
 
 
-class _GlobalStep:
-    """The trainer's count of steps, as part of the job's state."""
+class _TrainerState:
+    """The trainer's count of steps and its best checkpoint, as part of the job's state."""
+
+    _FIELDS = ("global_step", "best_metric", "best_global_step", "best_model_checkpoint")
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
-    def state_dict(self) -> int:
-        return int(self._trainer.state.global_step)
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self._trainer.state, name) for name in self._FIELDS}
 
-    def load_state_dict(self, step: int) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         trainer = self._trainer
-        trainer._globalstep_last_logged += step - trainer.state.global_step
-        trainer.state.global_step = step
+        trainer._globalstep_last_logged += state["global_step"] - trainer.state.global_step
+        for name in self._FIELDS:
+            setattr(trainer.state, name, state[name])
 
 
 class _Callback(transformers.TrainerCallback):  # type: ignore[misc]

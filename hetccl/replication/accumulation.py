@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from hetccl.elastic.state import local_part
@@ -18,6 +19,7 @@ class Weight:
         self._local = local
         self._usual = 0.0
         """A typical count, by which losses are divided so that gradients keep their usual range."""
+        self._pass = -1
         self.reset()
 
     def reset(self) -> None:
@@ -27,17 +29,31 @@ class Weight:
     @property
     def scale(self) -> float:
         """Turns the gradient into a sum over its terms. FSDP2 has divided it among the shards."""
-        return self._unit * self._local.shard.total
+        shards = self._local.shard.total
+        if shards == 1 and not self.count:  # The mean over no terms may well be NaN.
+            return 0.0
+        return self._unit * shards
 
-    def add(self, count: float) -> float:
-        """Counts a pass over so many terms, and returns the factor for the mean of their losses."""
+    def weigh(self, loss: Tensor, count: float) -> Tensor:
+        """Scales a mean over so many terms, which count once its backward pass begins."""
         if not 0 <= count < math.inf:
             raise UsageError(f"the count is {count}; give a number of samples or tokens, 0 or more")
+        if not loss.requires_grad:
+            return loss
         if not self._usual:
             self._usual = self._local.add([count])[0] / self._local.shard.total
+        scaled = loss * (count / (self._usual or 1.0))
+        scaled.register_hook(lambda _: self._add(count))
+        return scaled
+
+    def _add(self, count: float) -> None:
+        number = torch._C._current_graph_task_id()
+        is_new = number != self._pass and self._local.shard.total == 1
+        if is_new and all(parameter.grad is None for parameter in self._local.parameters):
+            self.reset()  # The user has thrown the earlier passes away.
+        self._pass = number
         self.count = self.count + count if self.is_given else count
         self._unit, self.is_given = self._usual or 1.0, True
-        return count / self._unit
 
     def set(self, count: float) -> None:
         """Says that the whole gradient is a mean over so many terms. It must not be sharded."""
@@ -76,10 +92,18 @@ class Passes:
         witness, self._witness = self._witness, None
         if witness is None:
             return
-        version = witness.version + 1 if index == witness.parameter else witness.version
+        # Gradients that are views of one buffer, as FSDP2's are, have one version between them.
+        has_grown = _storage_of(self._parameters[index].grad) == _storage_of(witness.gradient)
+        version = witness.version + 1 if has_grown else witness.version
         is_same = self._parameters[witness.parameter].grad is witness.gradient
         if not is_same or local_part(witness.gradient)._version != version:
             self.count = 0
 
     def on_optimizer_step(self) -> None:
         self.count, self._witness = 0, None
+
+
+def _storage_of(gradient: Tensor | None) -> int:
+    if gradient is None or gradient.is_sparse:
+        return 0
+    return int(local_part(gradient).untyped_storage().data_ptr())

@@ -1,14 +1,16 @@
 """The format of one checkpoint: a folder with a file for each shard of the replica that saved it.
 
-A file is numpy's `.npz`, a zip archive with a CRC-32 for each entry. It holds a header as JSON, and
-the shard's part of each array as bytes. Nothing is pickled.
+A file is an uncompressed zip archive, which has a CRC-32 for each entry. It holds a header as JSON,
+and the bytes of the shard's part of each array. Nothing is pickled.
 """
 
 import contextlib
 import json
 import os
 import re
+import struct
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +23,12 @@ from hetccl.elastic.state import Bytes, JobState, Layout, bytes_of
 from hetccl.engine.errors import MismatchError
 
 VERSION = 1
-DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, zipfile.BadZipFile)
+DAMAGE = (
+    *(OSError, EOFError, ValueError, KeyError, RuntimeError),
+    *(zipfile.BadZipFile, struct.error, zlib.error),
+)
 """What reading a damaged checkpoint may raise."""
-_FILE = re.compile(r"shard-\d+-of-(\d+)\.npz")
+_FILE = re.compile(r"shard-\d+-of-(\d+)\.zip")
 
 
 class Snapshot(NamedTuple):
@@ -31,28 +36,41 @@ class Snapshot(NamedTuple):
 
     shard: Shard
     header: dict[str, Any]
-    arrays: list[Bytes]
+    arrays: dict[int, Bytes]
 
     @classmethod
     def of(cls, state: JobState) -> "Snapshot":
         layout, arrays = state.pack()
         header = {"version": VERSION, "facts": state.facts(), "layout": layout}
-        copies = [bytes_of(x).copy() if getattr(x, "is_cpu", True) else bytes_of(x) for x in arrays]
+        copies = {
+            index: bytes_of(array).copy() if getattr(array, "is_cpu", True) else bytes_of(array)
+            for index, (spec, array) in enumerate(zip(layout.specs, arrays, strict=True))
+            if spec.is_each_shards_own or state.shard.number == 0
+        }
         return cls(state.shard, header, copies)
 
     def write(self, folder: Path) -> bool:
         """Writes this shard's file durably. Returns whether all shards' files are then there."""
         path = _path(folder, self.shard)
         partial = path.with_suffix(".partial")
-        entries: dict[str, Any] = {str(number): raw for number, raw in enumerate(self.arrays)}
-        entries["header"] = np.frombuffer(json.dumps(self.header).encode(), np.uint8)
-        with open(partial, "wb") as file:
-            np.savez(file, **entries)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.rename(path)
+        try:
+            with open(partial, "wb") as file:
+                with zipfile.ZipFile(file, "w") as archive:
+                    archive.writestr("header", json.dumps(self.header))
+                    for index, raw in self.arrays.items():
+                        archive.writestr(str(index), raw.data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.rename(path)
+        finally:  # On a full disk, it would keep the next one from being written too.
+            partial.unlink(missing_ok=True)
         total = self.shard.total
         return all(_path(folder, Shard(number, total)).exists() for number in range(total))
+
+
+def holds_only_shards(folder: Path) -> bool:
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return bool(names) and all(map(_FILE.fullmatch, names))
 
 
 def read(folder: Path, state: JobState) -> tuple[Layout, list[Bytes]]:
@@ -63,7 +81,7 @@ def read(folder: Path, state: JobState) -> tuple[Layout, list[Bytes]]:
     own, writers = state.shard, totals[0]
     with contextlib.ExitStack() as stack:
         paths = (_path(folder, Shard(number, writers)) for number in range(writers))
-        files = [stack.enter_context(np.load(path)) for path in paths]
+        files = [stack.enter_context(zipfile.ZipFile(path)) for path in paths]
         layout = _read_header(folder, files[own.number % writers], state)
         arrays = []
         dims = state.split_dims(layout.specs)
@@ -72,13 +90,14 @@ def read(folder: Path, state: JobState) -> tuple[Layout, list[Bytes]]:
             arrays.append(spec.allocate(wanted))
             for number, part in spec.sources(wanted, own, writers).items():
                 held = Shard(number, writers).box(spec.shape, spec.dim)
-                stored = files[number][str(index)].reshape(*held.shape, spec.itemsize)
+                raw = np.frombuffer(files[number].read(str(index)), np.uint8)
+                stored = raw.reshape(*held.shape, spec.itemsize)
                 arrays[-1][part.index_in(wanted)] = stored[part.index_in(held)]
     return layout, arrays
 
 
-def _read_header(folder: Path, file: Any, state: JobState) -> Layout:
-    header = json.loads(file["header"].tobytes())
+def _read_header(folder: Path, file: zipfile.ZipFile, state: JobState) -> Layout:
+    header = json.loads(file.read("header"))
     if header["version"] != VERSION:
         raise MismatchError(
             f"the checkpoint {folder} has version {header['version']}, and this hetccl reads "
@@ -94,4 +113,4 @@ def _read_header(folder: Path, file: Any, state: JobState) -> Layout:
 
 
 def _path(folder: Path, shard: Shard) -> Path:
-    return folder / f"shard-{shard.number}-of-{shard.total}.npz"
+    return folder / f"shard-{shard.number}-of-{shard.total}.zip"

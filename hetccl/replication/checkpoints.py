@@ -22,7 +22,7 @@ from hetccl.replication.local_replica import LocalReplica
 
 _log = logging.getLogger("hetccl")
 _KEPT = 2
-_CHECKPOINT = re.compile(r"step-(\d+)")
+_CHECKPOINT = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _CLAIM = re.compile(r"\.claim-(\d+)-.*")
 _DAMAGED = "damaged"
 """A file of this name keeps a checkpoint from being deleted."""
@@ -150,15 +150,17 @@ class Checkpoints:
         self._delete_older(step)
 
     def _delete_older(self, step: int) -> None:
-        """One of a later step is another run's, and stays."""
-        steps = [each for each in self._steps() if each <= step]
-        sound = sorted(each for each in steps if not (self._path(each) / _DAMAGED).exists())
+        """One of a later step is another run's, and stays. So does one with anything else in it."""
+        steps = sorted(each for each in self._steps() if each <= step)
+        sound = [each for each in steps if checkpoint_files.holds_only_shards(self._path(each))]
         for old in sound[:-_KEPT]:
             doomed = self._folder / f".claim-{old}-deleted"  # So that no reader sees half of it.
             with contextlib.suppress(OSError):
                 self._path(old).rename(doomed)
         for path in self._folder.iterdir():
-            if (found := _CLAIM.fullmatch(path.name)) and int(found[1]) < sound[-_KEPT:][0]:
+            if (found := _CLAIM.fullmatch(path.name)) and int(found[1]) < min(
+                sound[-_KEPT:], default=0
+            ):
                 shutil.rmtree(path, ignore_errors=True)
 
     def _mark_damaged(self, path: Path, error: Exception) -> None:

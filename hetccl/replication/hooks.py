@@ -25,6 +25,7 @@ class BackwardHooks:
         self._on_gradient, self._on_end = on_gradient, on_end
         self._watched: set[int] = set()
         """The backward passes whose end will be reported, by autograd's ids."""
+        self._deferred: list[int] = []
         self._handles = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._hook, index))
             for index, parameter in enumerate(parameters)
@@ -34,9 +35,19 @@ class BackwardHooks:
         for handle in self._handles:
             handle.remove()
 
-    def _hook(self, index: int, _: object) -> None:
+    def _hook(self, index: int, parameter: nn.Parameter) -> None:
         self._watch_this_pass()
-        self._on_gradient(index)
+        self._report_deferred()
+        if (
+            len(parameter._post_accumulate_grad_hooks) > 1
+        ):  # The user's may yet change the gradient.
+            self._deferred.append(index)
+        else:
+            self._on_gradient(index)
+
+    def _report_deferred(self) -> None:
+        while self._deferred:
+            self._on_gradient(self._deferred.pop())
 
     def _watch_this_pass(self, *_: object) -> None:
         number = torch._C._current_graph_task_id()
@@ -53,4 +64,5 @@ class BackwardHooks:
 
     def _report_end(self) -> None:
         self._watched.clear()
+        self._report_deferred()
         self._on_end()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from hetccl.elastic.session import Drained
 from hetccl.elastic.state import JobState
 from hetccl.engine import exits
-from hetccl.engine.errors import DeadlineError, PeerLostError, UsageError
+from hetccl.engine.errors import DeadlineError, HetcclError, PeerLostError, UsageError
 from hetccl.replication.checkpoints import Checkpoints
 from hetccl.replication.fixed_members import FixedMembers
 from hetccl.replication.hooks import BackwardHooks
@@ -81,7 +81,11 @@ class Job:
         self._is_closed = False
         self._error: BaseException | None = None
         self._hooks = BackwardHooks(local.parameters, self._on_gradient, self._after_backward)
-        self._step_hook = optimizer.register_step_post_hook(self._after_optimizer_step)
+        self._is_in_optimizer = False
+        self._step_hooks = [
+            optimizer.register_step_pre_hook(self._before_optimizer_step),
+            optimizer.register_step_post_hook(self._after_optimizer_step),
+        ]
         exits.register(self._close_at_exit)
         with self._ending_on_error():
             self._synchronizer.begin()
@@ -112,7 +116,7 @@ class Job:
         The gradient is then that of the mean over all of them, on all members and in all passes
         of the step.
         """
-        return loss * self._synchronizer.weight.add(float(count))
+        return self._synchronizer.weight.weigh(loss, float(count))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -130,7 +134,8 @@ class Job:
     def close(self) -> None:
         """Leaves the job, saves the last checkpoint, and takes the hooks off the model."""
         self._hooks.remove()
-        self._step_hook.remove()
+        for hook in self._step_hooks:
+            hook.remove()
         self._end(None)
 
     def __enter__(self) -> Self:
@@ -174,7 +179,11 @@ class Job:
             self._save_if_due()
             self._synchronizer.agree()
 
+    def _before_optimizer_step(self, *_: object) -> None:
+        self._is_in_optimizer = True
+
     def _after_optimizer_step(self, *_: object) -> None:
+        self._is_in_optimizer = False
         self._progress.steps += 1
         self._synchronizer.passes.on_optimizer_step()
 
@@ -220,13 +229,16 @@ class Job:
 
     def _is_state_sound(self, error: BaseException | None) -> bool:
         """Whether the state is that between two steps, on every shard."""
-        if error is None or isinstance(error, Drained):
+        if isinstance(error, Drained):
             return True
-        if not self._options.store:  # A device may have applied the result of a failed collective.
+        if isinstance(error, HetcclError):
+            # A fixed job's device may have applied the result of a failed collective.
+            is_from_peers = error is self._error and isinstance(
+                error, DeadlineError | PeerLostError
+            )
+            return is_from_peers and bool(self._options.store) and self._local.shard.total == 1
+        if self._is_in_optimizer and (error is None or error is not self._error):
             return False
-        if error is self._error:
-            is_whole = self._local.shard.total == 1
-            return isinstance(error, DeadlineError | PeerLostError) and is_whole
         # SIGTERM may also have ended a DataLoader's workers, or have been handled by a framework.
         is_exiting = self._members.is_draining or isinstance(error, SystemExit)
-        return is_exiting and not self._synchronizer.passes.count
+        return error is None or (is_exiting and not self._synchronizer.passes.count)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from hetccl.elastic.data_plane import DataPlane
 from hetccl.elastic.protocol.tasks import Request
 from hetccl.elastic.session import Call
+from hetccl.elastic.state import local_part
 from hetccl.replication.buckets import Bucket, make_buckets
 from hetccl.replication.members import Members
 from hetccl.replication.options import DEFAULT_BUCKET_BYTES
@@ -76,7 +77,7 @@ def repair(members: Members, kind: str, tensors: Sequence[Tensor], step: int) ->
     signature = f"the check of the {kind} in step {step}"
     different, _ = members.run(Call(signature, body, Request(boundary=True), may_drain=True))
     for bucket in different:
-        bucket.copy_out(tensors)
+        bucket.copy_out([local_part(each).data for each in tensors])  # A graph may still hold them.
     if different:
         _log.info("step %d: the %s had drifted apart, and are equal again", step, kind)
 

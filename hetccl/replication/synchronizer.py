@@ -1,6 +1,7 @@
 """What the members do together at the end of each backward pass, under the user's own loop."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -64,6 +65,7 @@ class _Details(NamedTuple):
     batch_size: int
     taken: list[list[int]]
     """The samples in its gradient, as the sampler names them."""
+    learning_rates: list[float]
 
 
 class Synchronizer:
@@ -84,6 +86,9 @@ class Synchronizer:
         options: Options,
     ) -> None:
         self.contributors: tuple[int, ...] = ()
+        self.total_weight = 0.0
+        """The sum of the members' weights in the last gradient."""
+        self._has_warned = False
         self.weight, self.passes = Weight(local), Passes(local.parameters)
         self.reducer = Reducer(
             local.parameters, members, shared.order, options.bucket_bytes, options.compress
@@ -166,11 +171,31 @@ class Synchronizer:
             raise Drained(0)  # A fixed group can only end as a whole.
         self._buffers.store()
         self._take_note(details)
+        self._follow_learning_rates(next(iter(details.values())))
+        self.total_weight = sum(report.weight for report in reports.values())
 
     def _details(self, contributes: bool) -> _Details:
         sampler = self._sampler
         batch_size, taken = (sampler.batch_size, sampler.taken()) if sampler else (0, [])
-        return _Details(contributes, self._members.is_draining, batch_size, taken)
+        rates = [group["lr"] for group in self._groups_with_a_rate()]
+        return _Details(contributes, self._members.is_draining, batch_size, taken, rates)
+
+    def _groups_with_a_rate(self) -> list[dict[str, Any]]:
+        return [
+            group for group in self._optimizer.param_groups if isinstance(group.get("lr"), float)
+        ]
+
+    def _follow_learning_rates(self, oldest: _Details) -> None:
+        """A scheduler that follows each member's own metric would drive the replicas apart."""
+        for group, rate in zip(self._groups_with_a_rate(), oldest.learning_rates, strict=False):
+            if not self._has_warned and not math.isclose(group["lr"], rate):
+                self._has_warned = True
+                _log.warning(
+                    "this member's learning rate is %g, and the oldest member's %g; all use the "
+                    "oldest one's",
+                    *(group["lr"], rate),
+                )
+            group["lr"] = rate
 
     def _take_note(self, details: Mapping[MemberInfo, _Details]) -> None:
         self.contributors = tuple(info.id for info, each in details.items() if each.contributes)

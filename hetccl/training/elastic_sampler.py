@@ -44,6 +44,9 @@ class ElasticSampler:
         """How many batches this member has taken since the last agreed gradient."""
         self._offset: int | None = None
         self._stride = 0
+        self._running_epoch = 0
+        """That of `load`. A member that catches up goes on in the others' epoch, since it also has
+        their scheduler."""
 
     @property
     def epoch(self) -> int:
@@ -57,13 +60,13 @@ class ElasticSampler:
         `count` is the batch's number of samples. It is 0 for a stand-in, which a member gets when
         there is no sample for it. Pass it to `Job.weigh`.
         """
-        return self._batches(dataset, options, (self.epoch + 1) * self._samples)
+        return self._batches(dataset, options, is_endless=False)
 
     def stream(
         self, dataset: Dataset[Any] | Sequence[Any], **options: Any
     ) -> Iterator[tuple[Any, int]]:
         """Like `load`, but it never ends: an epoch's last batches are filled up from the next."""
-        return self._batches(dataset, options, _ENDLESS)
+        return self._batches(dataset, options, is_endless=True)
 
     def state_dict(self) -> dict[str, Any]:
         left = [[span.start, span.stop] for span in self._left]
@@ -72,6 +75,7 @@ class ElasticSampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_state(self._settings(), state)
         self._left = [range(*span) for span in state["left"]]
+        self._running_epoch = self.epoch
         self._taken, self._draws = [], 0
 
     # The job calls these three.
@@ -99,13 +103,15 @@ class ElasticSampler:
         order = {"samples": self._samples, "seed": self._seed, "shuffle": self._shuffle}
         return {"version": _STATE_VERSION, **order}
 
-    def _batches(self, dataset: Any, options: Mapping[str, Any], end: int) -> Iterator[Any]:
+    def _batches(self, dataset: Any, options: Mapping[str, Any], is_endless: bool) -> Iterator[Any]:
         """Workers fetch ahead on the guess that nothing changes. If it does, they start afresh."""
         if not self._stride:
             raise UsageError('give the sampler to replicate first, as state={"sampler": sampler}')
         guesses: Iterator[list[range]] = iter(())
         batches: Iterator[Any] = iter(())
-        while self._left[0].start < end:
+        self._running_epoch = self.epoch
+        while is_endless or self.epoch == self._running_epoch:
+            end = _ENDLESS if is_endless else (self.epoch + 1) * self._samples
             if (self._draws - _MAX_IDLE_BATCHES) * self._stride > end - self._left[0].start:
                 raise UsageError("the epoch cannot end; call backward() outside no_sync() in it")
             spans = next(self._plan(end))
@@ -128,7 +134,8 @@ class ElasticSampler:
 
     def _indices(self, spans: Sequence[range]) -> list[int]:
         positions = [divmod(position, self._samples) for span in spans for position in span]
-        return [int(self._order_of(epoch)[place]) for epoch, place in positions] or [0]
+        stand_in = [number % self._samples for number in range(self.batch_size)]
+        return [int(self._order_of(epoch)[place]) for epoch, place in positions] or stand_in
 
     def _make_order(self, epoch: int) -> npt.NDArray[np.int64] | range:
         return shuffled(self._samples, self._seed, epoch) if self._shuffle else range(self._samples)

@@ -147,15 +147,37 @@ def a_backward_that_raises_and_is_run_again(rank, options):
     def fail():
         raise torch.OutOfMemoryError
 
-    with _replicated(options, net := model()) as (_, optimizer, alone):
+    with _replicated(options, net := model()) as (job, optimizer, alone):
         if rank == 1:
             in_mid_backward(net, fail)
             with pytest.raises(torch.OutOfMemoryError):
-                loss_of(net, batch(7, 7)).backward()
+                job.weigh(loss_of(net, batch(7, 7)), 3).backward()
             optimizer.zero_grad()
-        loss_of(net, batch(rank, 0)).backward()
+        job.weigh(loss_of(net, batch(9, 9)), 50)  # It never reaches the gradient.
+        job.weigh(loss_of(net, batch(rank, 0)), 3).backward()
         loss_of(alone, torch.cat([batch(r, 0) for r in RANKS])).backward()
         _assert_same_gradients(net, alone)
+
+
+def _double(parameter):
+    parameter.grad *= 2
+
+
+def a_mean_over_nothing_and_a_hook_of_the_users(rank, options):
+    with _replicated(options, net := model()) as (job, _, alone):
+        for parameter in net.parameters():
+            parameter.register_post_accumulate_grad_hook(_double)
+        count = 3 if rank else 0
+        job.weigh(loss_of(net, batch(rank, 0)) * count / count, count).backward()
+        (2 * loss_of(alone, torch.cat([batch(1, 0), batch(2, 0)]))).backward()
+        _assert_same_gradients(net, alone)
+
+
+def the_oldest_members_learning_rate_holds(rank, options):
+    with _replicated(options, net := model()) as (_, optimizer, _):
+        optimizer.param_groups[0]["lr"] = 0.5 + rank
+        loss_of(net, batch(rank, 0)).backward()
+        assert optimizer.param_groups[0]["lr"] == 0.5
 
 
 def a_grad_scaler_skips_on_all(rank, options):
@@ -197,7 +219,8 @@ def drift_is_repaired_on_schedule(rank, options):
     with _replicated(options, net := model(), resync_every=2) as (job, optimizer, _):
         states = []
         while job.steps < 3:
-            loss_of(net, batch(rank, job.steps)).backward()
+            for loss in [loss_of(net, batch(rank, job.steps + part)) for part in range(2)]:
+                loss.backward()  # The second needs the weights that the first has repaired.
             optimizer.step()
             optimizer.zero_grad()
             if job.steps == 1 and rank:  # As another vendor's optimizer would round.
@@ -217,6 +240,8 @@ CHECKS = [
     unused_and_sparse_parameters,
     reentrant_checkpoints_that_share_a_layer,
     a_backward_that_raises_and_is_run_again,
+    a_mean_over_nothing_and_a_hook_of_the_users,
+    the_oldest_members_learning_rate_holds,
     a_grad_scaler_skips_on_all,
     torch_compile,
     buffers_are_the_oldest_members,

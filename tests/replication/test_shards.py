@@ -21,6 +21,7 @@ from support.replicas import (
     sharded,
     train,
 )
+from torch.distributed.fsdp import fully_shard
 
 import hetccl
 from hetccl.elastic.shards import Shard, all_owners, segments
@@ -86,6 +87,25 @@ def test_ranks_weigh_differently_and_each_byte_crosses_once():
     assert_close(gradients[0], net[0].bias.grad[::100].tolist())
     nbytes = sum(parameter.nbytes for parameter in net.parameters())
     assert nbytes <= sum(sent[:3]) < 1.05 * nbytes and nbytes <= sum(sent[3:]) < 1.05 * nbytes
+
+
+def _two_agreed_passes(job, url):
+    net = model()
+    if job.rank:
+        store = torch.distributed.PrefixStore("replica", job.store)
+        torch.distributed.init_process_group("hetccl", store=store, rank=job.rank - 1, world_size=2)
+        fully_shard(net)  # All its gradients are views of one buffer.
+    with hetccl.replicate(net, optimize(net)[0], **elastic(job, url)):
+        for part in range(2):
+            loss_of(net, batch(job.rank, part)).backward()
+    return None if job.rank else net[0].bias.grad.tolist()
+
+
+def test_sharded_and_plain_replicas_accumulate_alike_without_no_sync(url):
+    gradient, *_ = jobs.run("cpu:3", _two_agreed_passes, url)
+    rows = [batch(rank, part) for rank in range(3) for part in range(2)]
+    (2 * loss_of(net := model(), torch.cat(rows))).backward()
+    assert_close(gradient, net[0].bias.grad.tolist())
 
 
 SIZES = (2, 1, 3, 1)

@@ -97,12 +97,20 @@ class Member:
         return not (view.rules.straggler and any(info.island for info in view.members))
 
     def begin_early_work(self) -> bool:
-        """Whether this member may start them now. It does not if the view is about to change."""
+        """Whether this member may start them now."""
         view = self.view
         if view is None or self.error or not self.runs(view.key) or not self.allows_early_work:
             return False
-        self._has_early_work = not self._sees_applicants(view)
+        self._has_early_work = not (self._spares_early_work and self._sees_applicants(view))
         return self._has_early_work
+
+    @property
+    def _spares_early_work(self) -> bool:
+        """Whether it keeps joins and early work apart, so that no communicator is aborted.
+
+        A shard cannot. Its replica must start alike, and its shards hear of applicants apart.
+        """
+        return self.info.shards == 1
 
     def call(self, now: float, request: Request) -> None:
         self.calling = True
@@ -188,7 +196,8 @@ class Member:
         if self._stage is Task.GATE:
             # Nobody passes the gate without this vote, so stopping here wastes nobody's work.
             is_current = now - self.detector.at < self.timeouts.heartbeat_timeout / 2
-            may_admit = self._request.boundary and is_current and not self._has_early_work
+            is_busy = self._has_early_work and self._spares_early_work
+            may_admit = self._request.boundary and is_current and not is_busy
             if may_admit and self._sees_applicants(view):
                 self._stop()
             if self.stopped or view.is_short:

@@ -1,16 +1,29 @@
 """No progress is lost silently."""
 
+import contextlib
 import logging
 import os
+import resource
 import shutil
 import signal
 import threading
+import zipfile
 
 import pytest
+import torch
 from support import jobs
 from support.elastic_jobs import await_applicants, die
 from support.jobs import patch
-from support.replicas import assert_equals_replay, elastic, model, own_replica, train
+from support.replicas import (
+    assert_equals_replay,
+    batch,
+    elastic,
+    loss_of,
+    model,
+    optimize,
+    own_replica,
+    train,
+)
 
 import hetccl
 from hetccl.elastic import Drained
@@ -63,7 +76,8 @@ def _fixed(job, folder, steps, hidden=7):
 
 def _flip_a_bit(path):
     raw = bytearray(path.read_bytes())
-    raw[raw.index(b"\n", raw.index(b"NUMPY")) + 9] ^= 1
+    with zipfile.ZipFile(path) as archive:
+        raw[raw.index(archive.read("0")) + 9] ^= 1
     path.write_bytes(raw)
 
 
@@ -83,13 +97,13 @@ def four_steps(tmp_path_factory):
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_checkpoint_is_passed_over_and_kept(four_steps, tmp_path, damage):
     folder, history = shutil.copytree(four_steps[0], tmp_path / "copy"), four_steps[1]
-    DAMAGES[damage](folder / "step-00000004/shard-0-of-1.npz")
-    damaged = [path.read_bytes() for path in folder.glob("step-00000004/*.npz")]
+    DAMAGES[damage](folder / "step-00000004/shard-0-of-1.zip")
+    damaged = [path.read_bytes() for path in folder.glob("step-00000004/*.zip")]
     weights, more, lines = jobs.run("cpu:2", _fixed, folder, 9)[0]
     assert [*more] == [*range(2, 9)] and "step-00000004 is damaged" in lines[0]
     assert_equals_replay(weights, history | more)
     (kept,) = folder.glob("step-00000004.replaced-*")
-    assert [path.read_bytes() for path in kept.glob("*.npz")] == damaged
+    assert [path.read_bytes() for path in kept.glob("*.zip")] == damaged
 
 
 def _with_another_model(job, folder):
@@ -194,3 +208,69 @@ def _apart(job, url, folder):
 
 def test_shards_that_see_different_folders_are_refused(url, tmp_path):
     jobs.run("cpu:2", _apart, url, tmp_path)
+
+
+def test_the_users_own_folders_stay_and_do_not_count(tmp_path):
+    for name in ("step-00000001", "step-3"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine.pt").touch()
+    jobs.run("cpu", _fixed, tmp_path, 6)
+    assert _names(tmp_path) == ["step-00000001", "step-00000004", "step-00000006", "step-3"]
+
+
+def _on_a_full_disk(job, folder):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    with pytest.raises(hetccl.HetcclError, match=r"step 5 was not saved.*too large"):
+        train(model(), 5, checkpoint=folder, save_every=2)
+
+
+def test_a_save_that_fails_leaves_nothing_and_the_last_one_raises(tmp_path):
+    jobs.run("cpu", _on_a_full_disk, tmp_path)
+    assert not _names(tmp_path) and not [*tmp_path.rglob("shard-*")]
+
+
+def _interrupted_in_the_optimizer(job, folder):
+    job.init_torch()
+    optimizer, _ = optimize(net := model())
+    schedulers = torch.optim.lr_scheduler
+    parts = [schedulers.LinearLR(optimizer), schedulers.MultiStepLR(optimizer, [1])]
+    scheduler = schedulers.SequentialLR(optimizer, parts, [2])
+    options = {"state": {"scheduler": scheduler}, "checkpoint": folder, "save_every": 2}
+    replicated = hetccl.replicate(net, optimizer, **options)
+    with contextlib.suppress(ZeroDivisionError):
+        while True:
+            loss_of(net, batch(job.rank, replicated.steps)).backward()
+            optimizer.step(lambda: 1 / (3 - replicated.steps))
+            scheduler.step()
+    replicated.close()
+
+
+def test_half_a_step_is_not_saved(tmp_path):
+    jobs.run("cpu:2", _interrupted_in_the_optimizer, tmp_path)
+    assert _names(tmp_path) == ["step-00000002"]
+
+
+def _terminated_with_its_workers(job, folder):
+    torch.multiprocessing.set_start_method("fork", force=True)
+    job.init_torch()
+    batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+
+    def script(replicated):
+        next(batches)
+        if replicated.steps == 3:
+            (worker,) = batches._workers
+            os.kill(os.getpid(), signal.SIGTERM)
+            worker.kill()
+            worker.join()
+
+    with pytest.raises(Drained):
+        train(model(), 9, script, checkpoint=folder)
+
+
+def test_sigterm_saves_though_it_has_ended_the_loaders_workers(tmp_path):
+    jobs.run("cpu", _terminated_with_its_workers, tmp_path)
+    assert _names(tmp_path) == ["step-00000003"]
