@@ -37,6 +37,8 @@ class Replica(NamedTuple):
     step: int
     facts: Sequence[str]
     """What must be the same in every replica, besides the shapes of the state."""
+    on_host: bool = False
+    """Whether even its replica groups leave the device alone."""
 
 
 def new_name(rank: int | None = None) -> str:
@@ -52,6 +54,8 @@ def new_member_info(name: str, own: PeerInfo, replica: Replica | None) -> Member
     if replica is None:
         return info
     number, total = replica.shard
+    if replica.on_host:
+        info = info._replace(island="")
     return info._replace(replica=replica.name, shard=number, shards=total, step=replica.step)
 
 
@@ -124,13 +128,16 @@ class DataPlane:
         everyone = self.view.members
         peer_infos = dict(zip(everyone, peer_infos_of(everyone), strict=True))
         lengths = self._replica.lengths if self._replica else ()
+        on_host = bool(self._replica and self._replica.on_host)
         for number, owners in enumerate(all_owners(lengths, self.shard_counts)):
             members = [each[shard] for each, shard in zip(self.replicas, owners, strict=True)]
             if self.me in members:
                 infos = [peer_infos[info] for info in members]
-                if not self.has_equal_replicas:
+                if on_host:
+                    infos = [_on_host(info) for info in infos]
+                if on_host or not self.has_equal_replicas:
                     infos = [_for_another_group(info, number) for info in infos]
-                self.replica_groups[owners] = self._open(members, infos, on_host=False)
+                self.replica_groups[owners] = self._open(members, infos, on_host)
         named = [(group, [info.name for info in members]) for group, members in self._groups]
         if self._replica:
             infos = [_on_host(info) for info in peer_infos.values()]
@@ -220,4 +227,4 @@ def _on_host(info: PeerInfo) -> PeerInfo:
 def _for_another_group(info: PeerInfo, number: int) -> PeerInfo:
     """The member in one of its several replica groups, for which it has offered no memory."""
     island = str(info.nonce) if info.vendor == "cpu" else info.island
-    return info._replace(nonce=info.nonce ^ (number + 2), island=island)
+    return info._replace(nonce=info.nonce ^ 2 * (number + 1), island=island)

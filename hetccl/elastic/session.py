@@ -138,16 +138,26 @@ class Session:
         if os.getpid() != self._pid:
             return
         exits.unregister(self._close_at_exit)
-        with self._heartbeat_thread.changed:
-            if isinstance(cause, Exception):
-                self.member.end(HetcclError(f"the group was closed by {cause!r}"))
-            self.member.end(UsageError("the group is closed; create a new one"))
-            self._heartbeat_thread.changed.notify_all()
+        self._end(cause)
         self._heartbeat_thread.finish()  # First, so that the others learn that this is no death.
         data_plane, self._data_plane = self._data_plane, None
         if data_plane:
             data_plane.close()
         self.communicator_cache.close()
+
+    def interrupt(self, cause: BaseException) -> None:
+        """Makes another thread's call raise soon, which closes the session."""
+        self._end(cause)
+        self._heartbeat_thread.finish()
+        if data_plane := self._data_plane:
+            data_plane.interrupt()
+
+    def _end(self, cause: BaseException | None) -> None:
+        with self._heartbeat_thread.changed:
+            if isinstance(cause, Exception):
+                self.member.end(HetcclError(f"the group was closed by {cause!r}"))
+            self.member.end(UsageError("the group is closed; create a new one"))
+            self._heartbeat_thread.changed.notify_all()
 
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))

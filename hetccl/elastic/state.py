@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,29 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 _WHOLE = Shard()
 _LARGE_BYTES = 64 << 10
 _NO_BYTES = np.zeros(0, np.uint8)
+
+
+@dataclass(frozen=True)
+class ShardedTensor:
+    """This shard's rows of a tensor that is on no mesh of torch's."""
+
+    local: Any
+    shape: tuple[int, ...]
+    dim: int
+
+    @property
+    def dtype(self) -> Any:
+        return self.local.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.local.itemsize)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def like(self, local: Any) -> "ShardedTensor":
+        return ShardedTensor(local, self.shape, self.dim)
 
 
 class ArraySpec(NamedTuple):
@@ -106,7 +130,7 @@ class JobState:
             if isinstance(item, np.ndarray):
                 np.copyto(item, value)
             elif _is_array(item):
-                copy_tensor(item, value)
+                copy_tensor(item.local if isinstance(item, ShardedTensor) else item, value)
             else:
                 item.load_state_dict(value)
 
@@ -115,7 +139,9 @@ class JobState:
         templates, mesh = self._templates(), self._mesh()
         for spec in specs:
             template = templates.get(spec.path, templates.get(spec.path[:3]))
-            if template is not None and tuple(template.shape) == spec.shape:
+            if isinstance(template, ShardedTensor):
+                yield None, template.dim
+            elif template is not None and tuple(template.shape) == spec.shape:
                 is_split = _is_on_replica_mesh(template, self.shard)
                 yield (template.device_mesh, split_dim(template)) if is_split else (None, None)
             elif spec.library == "dtensor" and mesh is not None:
@@ -173,6 +199,8 @@ class _Packer:
             return [kind, [self.outline(item, path) for item in value]]
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return self._add(value, "numpy", value.dtype.str, path)
+        if isinstance(value, ShardedTensor):
+            return self._add(value, "torch", _dtype_name(value), path)
         if _is_array(value) and str(getattr(value, "layout", "")) == "torch.strided":
             return self._outline_tensor(value, path)
         raise UsageError(
@@ -213,17 +241,23 @@ def bytes_of(array: Any) -> Bytes:
 
 def local_part(array: Any) -> Any:
     """This rank's part of a sharded tensor, on the same memory. Any other array is itself."""
+    if isinstance(array, ShardedTensor):
+        return array.local
     return array._local_tensor if _is_dtensor(array) else array
 
 
 def split_dim(array: Any) -> int | None:
     """The dimension along which a tensor on a mesh of one dimension is sharded, if it is."""
+    if isinstance(array, ShardedTensor):
+        return array.dim
     return getattr(array.placements[0], "dim", None) if _is_dtensor(array) else None
 
 
 def _is_array(value: object) -> bool:
     torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or bool(torch and isinstance(value, torch.Tensor))
+    return isinstance(value, np.ndarray | ShardedTensor) or bool(
+        torch and isinstance(value, torch.Tensor)
+    )
 
 
 def _is_dtensor(array: object) -> bool:

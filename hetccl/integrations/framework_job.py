@@ -35,6 +35,8 @@ def elastic_options(arguments: Mapping[str, Any]) -> Options:
     if "state" in arguments:
         raise UsageError("the adapter gathers the state itself; leave `state` out")
     options = Options.parse(**arguments, needs_store=True)
+    if options.sync_every != 1:
+        raise UsageError("the adapters do not take sync_every; use replicate in a loop of your own")
     policies = dict(options.policies)
     if policies.get("initial_ranks") is None:
         limits = policies.get("min_ranks", 1), policies.get("max_ranks", MAX_RANKS)

@@ -18,7 +18,7 @@ from hetccl.elastic.state import JobState
 from hetccl.engine.errors import DeadlineError, HetcclError, MismatchError, UsageError
 from hetccl.replication import checkpoint_files
 from hetccl.replication.checkpoint_files import Snapshot
-from hetccl.replication.local_replica import LocalReplica
+from hetccl.replication.local_replica import Shards
 
 _log = logging.getLogger("hetccl")
 _KEPT = 2
@@ -31,8 +31,8 @@ _DAMAGED = "damaged"
 class Checkpoints:
     """One rank's side of the folder. All shards of its replica make the same calls."""
 
-    def __init__(self, folder: Path, state: JobState, local: LocalReplica, timeout: float) -> None:
-        self._folder, self._state, self._local, self._timeout = folder, state, local, timeout
+    def __init__(self, folder: Path, state: JobState, shards: Shards, timeout: float) -> None:
+        self._folder, self._state, self._shards, self._timeout = folder, state, shards, timeout
         self.tried = 0
         """The latest step that was restored, or that this rank has set out to save."""
         self._writer: threading.Thread | None = None
@@ -43,7 +43,7 @@ class Checkpoints:
     def restore(self) -> None:
         """Loads the newest checkpoint that every shard can read, if there is one."""
         candidates = sorted(self._steps()) if self._state.shard.number == 0 else []
-        while step := self._local.add([candidates.pop() if candidates else 0])[0]:
+        while step := self._shards.add([candidates.pop() if candidates else 0])[0]:
             path, contents, refusal = self._path(step), None, None
             try:
                 contents = checkpoint_files.read(path, self._state)
@@ -51,7 +51,7 @@ class Checkpoints:
                 refusal = error
             except checkpoint_files.DAMAGE as error:
                 self._mark_damaged(path, error)
-            has_failed = self._local.on_any_shard(contents is None)
+            has_failed = self._shards.on_any_shard(contents is None)
             if refusal:
                 raise refusal
             if contents and not has_failed:
@@ -85,7 +85,7 @@ class Checkpoints:
                 )
 
     def _check_folder(self) -> None:
-        probe = self._folder / f".probe-{self._local.name}"
+        probe = self._folder / f".probe-{self._shards.name}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             if self._state.shard.number == 0:
@@ -94,8 +94,8 @@ class Checkpoints:
             raise UsageError(
                 f"checkpoints cannot be saved in {self._folder} ({error}); name a writable folder"
             ) from error
-        self._local.on_any_shard(False)  # Waits for the probe.
-        is_apart = self._local.on_any_shard(not probe.exists())
+        self._shards.on_any_shard(False)  # Waits for the probe.
+        is_apart = self._shards.on_any_shard(not probe.exists())
         probe.unlink(missing_ok=True)
         if is_apart:
             raise UsageError(
@@ -118,12 +118,12 @@ class Checkpoints:
         """Renaming a folder is atomic, and fails if the target has anything in it."""
         bid = claim.with_name(f"{claim.name}-{secrets.token_hex(4)}")
         (bid / "files").mkdir(parents=True)
-        (bid / "replica").write_text(self._local.name)
+        (bid / "replica").write_text(self._shards.name)
         try:
             bid.rename(claim)
         except OSError:
             shutil.rmtree(bid)
-        return (claim / "replica").read_text() == self._local.name
+        return (claim / "replica").read_text() == self._shards.name
 
     def _write(self, snapshot: Snapshot, files: Path, step: int) -> None:
         try:

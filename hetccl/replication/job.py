@@ -1,4 +1,4 @@
-"""`replicate`, and the job that it returns."""
+"""The job that `replicate` returns: its hooks into the user's loop, its checkpoints, its end."""
 
 import contextlib
 import os
@@ -16,48 +16,14 @@ from hetccl.engine.errors import DeadlineError, HetcclError, PeerLostError, Usag
 from hetccl.replication.checkpoints import Checkpoints
 from hetccl.replication.fixed_members import FixedMembers
 from hetccl.replication.hooks import BackwardHooks
-from hetccl.replication.local_replica import LocalReplica
+from hetccl.replication.local_replica import LocalReplica, Shards
 from hetccl.replication.members import ElasticMembers, Members
 from hetccl.replication.options import (
-    DEFAULT_BUCKET_MB,
-    DEFAULT_RESYNC_EVERY,
     Options,
     check_training,
 )
 from hetccl.replication.synchronizer import Progress, SharedState, Synchronizer
 from hetccl.settings import DEFAULT_TIMEOUT
-
-
-def replicate(
-    model: nn.Module,
-    optimizer: Optimizer,
-    *,
-    store: str | None = None,
-    state: Mapping[str, Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    save_every: int | None = None,
-    compress: str | None = None,
-    resync_every: int | None = DEFAULT_RESYNC_EVERY,
-    bucket_cap_mb: float = DEFAULT_BUCKET_MB,
-    **policies: Any,
-) -> "Job":
-    """From now on, `backward()` leaves in each `grad` the mean over all replicas of the model.
-
-    Call it in place of the DDP wrapper, or after `fully_shard`. It returns once the model, the
-    optimizer and the objects in `state` hold the job's values. With a `store`, or HETCCL_STORE, the
-    job is elastic and `policies` are those of `ElasticGroup`. Otherwise its members are the ranks
-    of torch's default group.
-    """
-    options = Options.parse(
-        store=store,
-        checkpoint=checkpoint,
-        save_every=save_every,
-        compress=compress,
-        resync_every=resync_every,
-        bucket_cap_mb=bucket_cap_mb,
-        **policies,
-    )
-    return Job(model, optimizer, state or {}, options)
 
 
 class Job:
@@ -71,9 +37,8 @@ class Job:
         self._options, self._pid = options, os.getpid()
         self._progress = Progress(options.first_step)
         saved = {"model": model, "optimizer": optimizer, **state, "hetccl.progress": self._progress}
-        self._checkpoints = self._restore(saved)
         shared = SharedState()
-        self._members = self._join(saved | shared.objects())
+        self._members, self._checkpoints = self._set_up(saved, shared.objects())
         self._synchronizer = Synchronizer(
             model, optimizer, state, local, self._members, self._progress, shared, options
         )
@@ -147,24 +112,31 @@ class Job:
         finally:
             self.close()
 
-    def _restore(self, saved: Mapping[str, Any]) -> Checkpoints | None:
-        if self._options.checkpoint is None:
+    def _set_up(
+        self, saved: Mapping[str, Any], shared: Mapping[str, Any]
+    ) -> tuple[Members, Checkpoints | None]:
+        """Restores what is `saved`, and joins the others, who may have a newer state."""
+        checkpoints = self._restore(saved, self._local)
+        options, state = self._options, {**saved, **shared}
+        replica = self._local.describe(self.steps, options.facts())
+        if not options.store:
+            drains = checkpoints is not None
+            return FixedMembers(replica, state, options.timeout, drains), checkpoints
+        members = ElasticMembers(
+            options.store, self._local, replica, state, lambda: self.steps, **options.policies
+        )
+        return members, checkpoints
+
+    def _restore(self, saved: Mapping[str, Any], shards: Shards) -> Checkpoints | None:
+        folder, timeout = self._options.checkpoint, self._options.timeout or DEFAULT_TIMEOUT
+        if folder is None:
             return None
-        timeout = self._options.policies.get("timeout", DEFAULT_TIMEOUT)
-        state = JobState(saved, self._local.shard)
-        checkpoints = Checkpoints(self._options.checkpoint, state, self._local, timeout)
+        checkpoints = Checkpoints(folder, JobState(saved, shards.shard), shards, timeout)
         checkpoints.restore()
         return checkpoints
 
-    def _join(self, state: Mapping[str, Any]) -> Members:
-        options = self._options
-        replica = self._local.describe(self.steps, options.facts())
-        if not options.store:
-            drains = options.checkpoint is not None
-            return FixedMembers(replica, state, options.policies.get("timeout"), drains)
-        return ElasticMembers(
-            options.store, self._local, replica, state, lambda: self.steps, **options.policies
-        )
+    def _job_name(self) -> str:
+        return self._members.view.job
 
     def _on_gradient(self, index: int) -> None:
         if self._error:
@@ -172,12 +144,14 @@ class Job:
         self._synchronizer.on_gradient(index, self._is_syncing)
 
     def _after_backward(self) -> None:
-        if not self._is_syncing:
-            return
-        with self._ending_on_error():
-            self._synchronizer.end_backward()
-            self._save_if_due()
-            self._synchronizer.agree()
+        if self._is_syncing:
+            with self._ending_on_error():
+                self._synchronize()
+
+    def _synchronize(self) -> None:
+        self._synchronizer.end_backward()
+        self._save_if_due()
+        self._synchronizer.agree()
 
     def _before_optimizer_step(self, *_: object) -> None:
         self._is_in_optimizer = True
@@ -193,7 +167,7 @@ class Job:
         if checkpoints and every and self.steps % every == 0 and self.steps != checkpoints.tried:
             self._members.flush()
             self._local.on_any_shard(False)  # Raises if FSDP2's collectives have failed.
-            checkpoints.save(self._members.view.job, self.steps)
+            checkpoints.save(self._job_name(), self.steps)
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
@@ -220,12 +194,15 @@ class Job:
                 if may_save:
                     self._members.flush()
             finally:
-                self._members.leave(error)
-                self._synchronizer.reducer.release()
+                self._leave(error)
             if checkpoints and may_save:
-                checkpoints.save_last(self._members.view.job, self.steps)
+                checkpoints.save_last(self._job_name(), self.steps)
             elif checkpoints:
                 checkpoints.wait()
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._members.leave(error)
+        self._synchronizer.reducer.release()
 
     def _is_state_sound(self, error: BaseException | None) -> bool:
         """Whether the state is that between two steps, on every shard."""
@@ -236,7 +213,7 @@ class Job:
             is_from_peers = error is self._error and isinstance(
                 error, DeadlineError | PeerLostError
             )
-            return is_from_peers and bool(self._options.store) and self._local.shard.total == 1
+            return is_from_peers and self._members.is_elastic and self._local.shard.total == 1
         if self._is_in_optimizer and (error is None or error is not self._error):
             return False
         # SIGTERM may also have ended a DataLoader's workers, or have been handled by a framework.

@@ -1,7 +1,7 @@
 """This rank's copy of the model, and the ranks with which it shares that copy, if it is sharded."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,19 @@ from hetccl.elastic.shards import Shard
 from hetccl.elastic.state import split_dim
 from hetccl.engine.errors import UsageError
 
-_Number = TypeVar("_Number", int, float)
+Number = TypeVar("Number", int, float)
+
+
+class Shards(Protocol):
+    """The ranks that hold one copy of some state between them."""
+
+    name: str
+    shard: Shard
+
+    def add(self, numbers: Sequence[Number]) -> list[Number]:
+        """The sums of these numbers over the shards. All of them must call it."""
+
+    def on_any_shard(self, flag: bool) -> bool: ...
 
 
 class LocalReplica:
@@ -31,11 +43,15 @@ class LocalReplica:
         self.name = bytes(self.add(letters)).decode()
 
     @property
+    def ranks(self) -> list[int]:
+        """Those of its shards in torch's default group."""
+        return dist.get_process_group_ranks(self._group) if self._group else [dist.get_rank()]
+
+    @property
     def device(self) -> torch.device:
         return self.parameters[0].device
 
-    def add(self, numbers: Sequence[_Number]) -> list[_Number]:
-        """The sums of these numbers over the shards. All of them must call it."""
+    def add(self, numbers: Sequence[Number]) -> list[Number]:
         if self._group is None:
             return list(numbers)
         if all(isinstance(number, int) for number in numbers):

@@ -20,6 +20,8 @@ _log = logging.getLogger("hetccl")
 class Members(Protocol):
     """What replication needs of either kind."""
 
+    is_elastic: bool
+
     @property
     def id(self) -> int: ...
 
@@ -49,6 +51,9 @@ class Members(Protocol):
 
     def drain(self) -> None: ...
 
+    def interrupt(self, cause: BaseException) -> None:
+        """Makes a `run` on another thread raise soon."""
+
     def leave(self, error: BaseException | None) -> None:
         """Leaves the job. SIGTERM stays harmless until `close`, so that there is time to save."""
 
@@ -58,13 +63,16 @@ class Members(Protocol):
 class ElasticMembers(ElasticGroup):
     """An elastic group whose members hold replicas of a model, or shards of them.
 
-    Its steps are those of the training, which `steps` returns.
+    Its steps are those of the training, which `steps` returns. With no `local` replica, it waits
+    for no device, and leaves it to the caller to tell its shards that one was left out.
     """
+
+    is_elastic = True
 
     def __init__(
         self,
         store: str | None,
-        local: LocalReplica,
+        local: LocalReplica | None,
         replica: Replica,
         state: Mapping[str, Any],
         steps: Callable[[], int],
@@ -81,7 +89,7 @@ class ElasticMembers(ElasticGroup):
                 replica.step,
                 self.steps,
             )
-        if local.device.type != "cpu":
+        if local and local.device.type != "cpu":
             self._sigterm.listen_on_a_thread()
 
     @property
@@ -115,6 +123,8 @@ class ElasticMembers(ElasticGroup):
 
     def await_device(self) -> None:
         """Waits for what is now on the current stream."""
+        if self._local is None:
+            return
         anchor, timeout = self._local.parameters[0], self._session.member.timeouts.timeout
         if self._early_plane:  # The stream may be stuck behind a collective that awaits a peer.
             with contextlib.suppress(DeadlineError):
@@ -128,6 +138,9 @@ class ElasticMembers(ElasticGroup):
 
     def flush(self) -> None:
         """A result is used only once it stands."""
+
+    def interrupt(self, cause: BaseException) -> None:
+        self._session.interrupt(cause)
 
     def leave(self, error: BaseException | None) -> None:
         self._session.close(error)
@@ -160,7 +173,7 @@ class ElasticMembers(ElasticGroup):
 
     def _is_any_shard_left_out(self, is_this: bool) -> bool:
         with self._closing_on_error():
-            return self._local.on_any_shard(is_this)
+            return self._local.on_any_shard(is_this) if self._local else is_this
 
     def _missed_call_stood(self) -> bool:
         """Whether the call that this member was left out of stood, or may have."""

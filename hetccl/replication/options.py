@@ -16,6 +16,7 @@ from hetccl.engine.errors import UsageError
 from hetccl.settings import Settings
 
 DEFAULT_RESYNC_EVERY, DEFAULT_BUCKET_MB = 100, 25
+DEFAULT_OUTER_LR, DEFAULT_OUTER_MOMENTUM = 0.7, 0.9
 DEFAULT_BUCKET_BYTES = DEFAULT_BUCKET_MB << 20
 _POLICIES = ("initial_ranks", "min_ranks", "max_ranks", "on_loss", "straggler_timeout", "timeout")
 
@@ -28,6 +29,9 @@ class Options:
     checkpoint: Path | None
     save_every: int | None
     compress: str | None
+    sync_every: int
+    outer_rates: tuple[float, float]
+    """The outer optimizer's learning rate and momentum."""
     resync_every: int | None
     bucket_cap_mb: float
     policies: Mapping[str, Any]
@@ -43,6 +47,9 @@ class Options:
         checkpoint: str | os.PathLike[str] | None = None,
         save_every: int | None = None,
         compress: str | None = None,
+        sync_every: int = 1,
+        outer_lr: float = DEFAULT_OUTER_LR,
+        outer_momentum: float = DEFAULT_OUTER_MOMENTUM,
         resync_every: int | None = DEFAULT_RESYNC_EVERY,
         bucket_cap_mb: float = DEFAULT_BUCKET_MB,
         needs_store: bool = False,
@@ -52,7 +59,17 @@ class Options:
         if needs_store and not store:
             raise UsageError("no store is named; give its URL, or use `hetccl run --elastic`")
         folder = None if checkpoint is None else Path(checkpoint).expanduser().absolute()
-        return cls(store, folder, save_every, compress, resync_every, bucket_cap_mb, policies)
+        return cls(
+            store,
+            folder,
+            save_every,
+            compress,
+            sync_every,
+            (outer_lr, outer_momentum),
+            resync_every,
+            bucket_cap_mb,
+            policies,
+        )
 
     def __post_init__(self) -> None:
         for name in ("save_every", "resync_every"):
@@ -61,6 +78,14 @@ class Options:
                 raise UsageError(f"{name} is {steps!r}; give a number of steps from 1 up, or None")
         if self.save_every and self.checkpoint is None:
             raise UsageError("save_every needs a folder to save in; give it as `checkpoint`")
+        if not (isinstance(self.sync_every, int) and self.sync_every >= 1):
+            raise UsageError(f"sync_every is {self.sync_every!r}; give a number of steps from 1 up")
+        lr, momentum = self.outer_rates
+        if not (0 < lr < math.inf and 0 <= momentum < 1):
+            raise UsageError(
+                f"outer_lr is {lr} and outer_momentum {momentum}; give a rate above 0, and a "
+                "momentum from 0 to below 1"
+            )
         if self.compress is not None:
             parse_compression(self.compress)
         if not 0 < self.bucket_cap_mb < math.inf:
@@ -76,14 +101,23 @@ class Options:
             )
 
     @property
+    def timeout(self) -> float | None:
+        return self.policies.get("timeout")
+
+    @property
     def bucket_bytes(self) -> int:
         return int(self.bucket_cap_mb * (1 << 20))
 
     def facts(self) -> list[str]:
         """The settings in which the members must agree."""
-        own = f"resync_every={self.resync_every}", f"bucket_cap_mb={self.bucket_cap_mb:g}"
-        compress = self.compress or Settings.from_env().compress or "none"
-        return [*own, f"compress={compress}", *self.more_facts]
+        settings = {
+            "compress": self.compress or Settings.from_env().compress or "none",
+            "sync_every": self.sync_every,
+            "outer_lr and outer_momentum": tuple(map(float, self.outer_rates)),
+            "resync_every": self.resync_every,
+            "bucket_cap_mb": float(self.bucket_cap_mb),
+        }
+        return [*(f"{name}={value}" for name, value in settings.items()), *self.more_facts]
 
 
 def check_training(model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any]) -> None:

@@ -133,7 +133,7 @@ class Synchronizer:
         if self.passes.count and self.weight.is_given:
             raise UsageError("with weigh(), run all passes of a step but the last under no_sync()")
         # This also raises if FSDP2's collectives have failed, and so have left a wrong gradient.
-        if self._options.store and self._local.on_any_shard(self._members.is_draining):
+        if self._members.is_elastic and self._local.on_any_shard(self._members.is_draining):
             self._members.drain()
 
     def agree(self) -> None:
@@ -167,7 +167,11 @@ class Synchronizer:
             also=self._buffers.receive,
         )
         details = {info: _Details(*report.details) for info, report in reports.items()}
-        if not self._options.store and number == 0 and any(d.is_draining for d in details.values()):
+        if (
+            not self._members.is_elastic
+            and number == 0
+            and any(d.is_draining for d in details.values())
+        ):
             raise Drained(0)  # A fixed group can only end as a whole.
         self._buffers.store()
         self._take_note(details)

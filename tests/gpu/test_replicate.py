@@ -91,6 +91,23 @@ def test_islands_of_three_and_two():
         assert_equals_replay(*result)
 
 
+def _with_local_steps(job):
+    job.init_torch()
+    net = model().cuda() if job.rank < 2 else model()
+    before = weights_of(net)
+    weights, _ = train(net, 12, sync_every=4, outer_momentum=0, compress="int8")
+    return before, weights
+
+
+def test_local_steps_between_a_gpu_and_the_host():
+    (before, weights), *others = on_gpu("cuda:2,cpu:1", _with_local_steps)
+    assert others == [(before, weights)] * 2
+    torch.nn.utils.vector_to_parameters(
+        torch.tensor(weights).double(), (net := model()).parameters()
+    )
+    assert loss_of(net, batch(9, 9, 99)) < 0.7 * loss_of(model(), batch(9, 9, 99))
+
+
 def _eventful(url, folder, job):
     """Two plain replicas found the job. One dies, and a sharded one takes its place."""
     net = own_replica(job, (1, 1, 2), model(job.rank), device_of(job))

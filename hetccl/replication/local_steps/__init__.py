@@ -1,0 +1,1 @@
+"""Local steps: each island trains by itself, and the islands merge in the background."""
