@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from harness.hosts import MTU, Host
@@ -20,6 +21,7 @@ _TICK_SECONDS = 5e-4
 _LIFETIME_SECONDS = 3600
 _PORTS = slice(20, 24)  # Of a TCP packet over IPv4.
 _BARE_ACK_BYTES = 80
+_SENT_COLUMN = 9
 
 
 class LongLink(NamedTuple):
@@ -98,6 +100,12 @@ def _carry(rails: Sequence[Sequence[int]], link: LongLink) -> None:
             if direction.source in readable:
                 direction.accept(now)
             direction.move(now)
+
+
+def sent_bytes() -> int:
+    """The bytes that the calling thread's host has sent on `rail0`, with the packets' headers."""
+    rows = map(str.split, Path("/proc/thread-self/net/dev").read_text().splitlines())
+    return next(int(row[_SENT_COLUMN]) for row in rows if row[0] == "rail0:")
 
 
 def _open_tun(host: Host, nic: str) -> int:

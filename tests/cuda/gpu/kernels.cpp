@@ -4,6 +4,7 @@
 // any error in its arguments. torch's own allocator then makes the results, and the real run is
 // enqueued. As with a real launch, that holds no reference to a tensor, so the allocator may hand
 // the memory out again at once. It needs no GIL, which a blocked caller may hold.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/copy_native.h>
@@ -107,6 +108,12 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+// Stands for every generator that a call names, so that the default one is not drawn from.
+IValue host_generator() {
+  static const at::Generator generator = at::detail::createCPUGenerator();
+  return generator;
+}
+
 // One call of an operator, with host tensors in place of the device's.
 struct HostCall {
   OperatorHandle op;
@@ -115,10 +122,11 @@ struct HostCall {
   HostCall(const OperatorHandle& handle, const Stack& given, Tensor (*to_host)(const Tensor&))
       : op(handle) {
     for (const IValue& value : given) {
-      arguments.push_back(value.isGenerator() ? IValue() : map_tensors(value, [&](const Tensor& x) {
-        if (x.is_cuda()) return to_host(x);
-        return x.unsafeGetTensorImpl()->is_wrapped_number() ? x : x.clone();
-      }));
+      arguments.push_back(
+          value.isGenerator() ? host_generator() : map_tensors(value, [&](const Tensor& x) {
+            if (x.is_cuda()) return to_host(x);
+            return x.unsafeGetTensorImpl()->is_wrapped_number() ? x : x.clone();
+          }));
     }
   }
 
