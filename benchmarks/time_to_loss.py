@@ -120,15 +120,15 @@ METHODS = {
     "hetccl, local steps": Method(_LOCAL, {"lr": 8e-3, "outer_lr": 0.7, "outer_momentum": 0.5}),
 }
 _OUTER_TRIALS = [
-    {"lr": lr, "outer_lr": 0.7, "outer_momentum": momentum}
-    for lr in (4e-3, 8e-3)
-    for momentum in (0.5, 0.9)
+    {"lr": lr, "outer_lr": outer_lr, "outer_momentum": momentum}
+    for lr in (1.5e-3, 3e-3)
+    for outer_lr, momentum in ((0.7, 0.5), (1.0, 0.3))
 ]
 TRIALS = {  # Gloo and int8 take the exact method's settings, since their steps are the same.
-    "hetccl, exact": [{"lr": lr} for lr in (2e-3, 4e-3, 8e-3, 16e-3)],
+    "hetccl, exact": [{"lr": lr} for lr in (1.5e-3, 2e-3, 3e-3, 4e-3)],
     "hetccl, local steps": _OUTER_TRIALS,
     "torchft's DiLoCo": _OUTER_TRIALS,
-    "PowerSGD over Gloo": [{"lr": lr, "rank": rank} for lr in (4e-3, 8e-3) for rank in (4, 8)],
+    "PowerSGD over Gloo": [{"lr": lr, "rank": rank} for lr in (1.5e-3, 3e-3) for rank in (4, 8)],
 }
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from hetccl.cli.advise.command import advise
 from hetccl.cli.bench.command import bench
 from hetccl.cli.bench.ignored_flags import BenchCommand
 from hetccl.cli.diagnose import diagnose
@@ -29,6 +30,7 @@ app.command(short_help="Check devices, NICs and rails before a job.")(doctor)
 app.command(short_help="Time and check collectives.", cls=BenchCommand)(bench)
 app.command(short_help="Draw a described cluster, or this host.")(topo)
 app.command(short_help="Simulate a collective on a described cluster.")(plan)
+app.command(short_help="Rank the ways to train a model on a described cluster.")(advise)
 app.command(short_help="Choose hosts for a job, and replace failed ones.")(place)
 app.command(short_help="Say why a job is stuck, slow or has failed.")(diagnose)
 app.command(short_help="Show a running job's ranks and counters.")(status)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hetccl.islands.discovery import DeviceLocation
     from hetccl.topology.fleet import Fleet, Host, LinkSpeed
 
-_SAMPLES = ("h100-mi300x", "three-vendors", "nvl72")
+_SAMPLES = ("h100-mi300x", "two-sites", "three-vendors", "nvl72")
 FILES_HELP = (
     "hetccl's descriptions, hostfiles, and Slurm's topology.conf or topology.yaml; or one of "
     f"the samples {', '.join(_SAMPLES)}."

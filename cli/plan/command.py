@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from hetccl.topology.group_topology import GroupTopology
 
 _COLLECTIVES = [name for name in sweep.COLLECTIVES if name not in ("sendrecv", "barrier")]
+TCP_HELP = "Assume TCP, because the NICs have no RDMA."
+COSTS_HELP = "Use the measured speeds in this file, from `hetccl bench --save-costs`."
 _DOWN_HELP = "What if this NIC were down: NIC on all hosts, or HOSTS:NIC."
 _ADD_HELP = "What if there were a copy of a domain or host: LEVEL for the last, or LEVEL=NAME."
 _GROUP_HELP = "Hosts of the group that is shown packed into fast domains, and scattered."
@@ -30,8 +32,8 @@ def plan(
     down: Annotated[list[str] | None, Option(help=_DOWN_HELP)] = None,
     add: Annotated[list[str] | None, Option(help=_ADD_HELP)] = None,
     group: Annotated[int | None, Option(min=1, help=_GROUP_HELP)] = None,
-    tcp: Annotated[bool, Option("--tcp", help="The NICs have no RDMA.")] = False,
-    costs: Annotated[str, Option(help="A file from `hetccl bench --save-costs`.")] = "",
+    tcp: Annotated[bool, Option("--tcp", help=TCP_HELP)] = False,
+    costs: Annotated[str, Option(help=COSTS_HELP)] = "",
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Simulate a collective on a described cluster, and explain where its time goes."""

@@ -4,6 +4,7 @@ from hetccl.training.balance import Capacity, loss_scale, measure_capacities, sp
 from hetccl.training.drift import find_drift, resync
 from hetccl.training.elastic_sampler import ElasticSampler
 from hetccl.training.mesh import island_mesh, local_device, shard_mesh
+from hetccl.training.pipeline import split_layers
 from hetccl.training.sampler import Sampler
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "resync",
     "shard_mesh",
     "split_batch",
+    "split_layers",
 ]

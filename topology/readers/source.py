@@ -32,7 +32,8 @@ _COMMENT = re.compile(
 class Source:
     """The text of one file, which can be read as lines or as YAML."""
 
-    def __init__(self, file: str | os.PathLike[str]) -> None:
+    def __init__(self, file: str | os.PathLike[str], if_large: str = "use host ranges") -> None:
+        """`if_large` is the advice for a file that is past the limit."""
         self.name = os.fspath(file)
         try:
             with open(file, "rb") as stream:
@@ -40,7 +41,7 @@ class Source:
         except OSError as error:
             raise UsageError(f"cannot read {self.name}: {error.strerror}") from None
         if len(data) > _MAX_BYTES:
-            raise UsageError(f"{self.name} is over {_MAX_BYTES >> 20} MiB; use host ranges")
+            raise UsageError(f"{self.name} is over {_MAX_BYTES >> 20} MiB; {if_large}")
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
         self.text = normalize("NFC", text.replace("\ufeff", ""))  # Joined files have many BOMs.
         self.name_counts = defaultdict[str, int](int)
