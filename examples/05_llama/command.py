@@ -1,4 +1,4 @@
-"""The command line that the two scripts have in common."""
+"""The command line that the scripts have in common."""
 
 import sys
 from collections.abc import Callable

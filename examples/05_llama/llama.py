@@ -44,8 +44,12 @@ def summed_loss(model: nn.Module, rows: Tensor) -> Tensor:
     """A sum over tokens, and not a mean, because the ranks have different numbers of them."""
     with torch.autocast(rows.device.type, torch.bfloat16, enabled=not rows.is_cpu):
         logits = model(input_ids=rows[:, :-1].clamp(min=0), use_cache=False).logits
+    return summed_cross_entropy(logits, rows[:, 1:])
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(
-        logits.flatten(0, 1).float(), rows[:, 1:].flatten(), ignore_index=IGNORED, reduction="sum"
+        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"
     )
 
 

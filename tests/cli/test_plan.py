@@ -35,6 +35,13 @@ def test_it_explains_a_collective_and_says_that_it_is_simulated():
     assert uplink.split()[4:] == ["1", "x", "800", "Gb/s", *["64", "MiB"] * 3]
 
 
+@pytest.mark.parametrize(("compress", "part"), [("bf16", 1 / 2), ("int8", 132 / 512)])
+def test_compression_shortens_what_crosses_and_its_time(compress, part):
+    (exact,), (rounded,) = cases("two-sites"), cases("two-sites", "--compress", compress)
+    assert rounded["seconds"] == pytest.approx(part * exact["seconds"], rel=0.1)
+    assert rounded["links"][-1]["sent"] == pytest.approx(part * exact["links"][-1]["sent"], 0.01)
+
+
 def test_a_rail_that_is_down_carries_nothing_and_costs_time():
     before, after = cases("h100-mi300x", "--down", "mlx5_[0-3]")
     assert after["case"] == "with mlx5_[0-3] down"

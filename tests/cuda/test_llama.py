@@ -45,12 +45,12 @@ def check_equal(alone, folder, layout, script, *options):
 
 @pytest.mark.parametrize(("parallel", "layout"), [("ddp", POOL), ("hsdp", "cuda:2,amd:2")])
 def test_it_equals_one_process(alone, tmp_path, parallel, layout):
-    check_equal(alone, tmp_path, layout, LLAMA, "--parallel", parallel)
+    check_equal(alone, tmp_path, layout, LLAMA / "train.py", "--parallel", parallel)
 
 
 def test_the_elastic_form_equals_one_process(alone, tmp_path):
     with serving() as url:
-        script = LLAMA.with_name("train_elastic.py")
+        script = LLAMA / "train_elastic.py"
         check_equal(alone, tmp_path, POOL, script, "--store", url, "--ranks", 4)
 
 

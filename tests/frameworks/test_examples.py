@@ -90,6 +90,31 @@ def test_llama_equals_one_process_through_resumes_on_other_pools(folder):
     assert "checkpoint.pt cannot be read" in llama("cpu:2", folder)
 
 
+def test_llama_as_a_pipeline_equals_one_process_and_shares_its_checkpoints(folder):
+    (alone := folder / "alone").mkdir()
+    want = losses(llama("cpu", alone, "--steps", 7, "--save-every", 1, text="../text.txt"))
+    got = []
+    for layout, steps, script in (
+        ("nvidia:2,amd:2", 3, "train_pipeline.py"),
+        ("cpu", 4, "train.py"),
+        ("nvidia,amd", 7, "train_pipeline.py"),
+    ):
+        got += losses(llama(layout, folder, "--steps", steps, "--save-every", 1, script=script))
+    assert got == pytest.approx(want, abs=2e-4)
+    ours, theirs = (load_file(each / "out/model/model.safetensors") for each in (folder, alone))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+
+
+def test_llama_learns_with_compression_and_local_steps_and_resumes_on_other_shards(folder):
+    options = ["--compress", "int8", "--sync-every", 4, "--shard", "--steps"]
+    first, again = (
+        llama(layout, folder, *options, steps, script="train_slow_link.py")
+        for layout, steps in (("nvidia:2,amd:1", 12), ("nvidia:1,amd:2", 16))
+    )
+    assert (len(losses(first)), len(losses(again))) == (12, 4), first + again
+    assert losses(again)[0] < losses(first)[0] - 1 and "the model is in" in again
+
+
 def test_llama_refuses_hosts_with_different_texts(folder):
     for rank, text in enumerate((TEXT, TEXT.upper())):
         (folder / f"{rank}.txt").write_text(text, encoding="utf-8")

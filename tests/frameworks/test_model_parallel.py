@@ -8,7 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import Sequential
 
 from hetccl import UsageError
-from hetccl.training import island_mesh
+from hetccl.training import Capacity, island_mesh, split_layers
 from hetccl.training.mesh import arrange, fit
 
 
@@ -54,6 +54,25 @@ def _pipeline(job):
 
 def test_tensor_parallelism_inside_islands_with_a_pipeline_or_fsdp2_across():
     run("nvidia:4,amd:2", _pipeline)
+
+
+def _split_layers(job):
+    job.init_torch()
+    mesh, costs = island_mesh("pipeline", data=-1), [1] * 12
+    capacities = [Capacity(speed) for speed in (2, 3, 1, 1)]
+    assert split_layers(costs, capacities, mesh) == [range(8), range(8, 12)]
+    room = {"layer_bytes": [10] * 12, "memory": 55 if job.rank == 1 else 100}
+    assert split_layers(costs, capacities, mesh, **room) == [range(5), range(5, 12)]
+    with pytest.raises(UsageError, match="lacks 20 bytes"):
+        split_layers(costs, capacities, mesh, layer_bytes=[10] * 12, memory=40)
+    with pytest.raises(UsageError, match="ranks 0 and 3 differ"):
+        split_layers([1] * (11 if job.rank == 3 else 12), capacities, mesh)
+    with pytest.raises(UsageError, match="1 layers for 2 stages"):
+        split_layers([1], capacities, mesh)
+
+
+def test_layers_are_split_by_the_slowest_and_the_smallest_device_of_each_stage():
+    run("nvidia:2,amd:2", _split_layers)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from support.jobs import patch, run
 from support.scripts import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-LLAMA = EXAMPLES / "05_llama" / "train.py"
+LLAMA = EXAMPLES / "05_llama"
 TEXT = "".join(f"{n} · {n} é {n * n}.\n" for n in range(12))
 
 
@@ -25,7 +25,7 @@ def run_script(job, port, script, arguments):
     sys.argv = [str(script), *(str(word).format(rank=job.rank) for word in arguments)]
     sys.path.insert(0, str(script.parent))
     torch.manual_seed(job.rank)
-    if script == LLAMA:  # Its rounding depends on the split, so that must be the same in every run.
+    if script.parent == LLAMA:  # Its rounding depends on the split, so that must be the same in every run.
         patch(balance, "measure_speed", lambda step, *_: step() or 1 + job.rank)
     with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(out):
         try:
@@ -44,6 +44,6 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"(?:step|epoch) \d+: .*?loss ([\d.]+)", output)]
 
 
-def llama(layout, folder, *arguments, text="text.txt", model="tiny"):
+def llama(layout, folder, *arguments, text="text.txt", model="tiny", script="train.py"):
     common = ["--model", model, "--output", folder / "out", "--length", 16, "--batch", 5]
-    return example(layout, LLAMA, folder / text, *common, "--lr", 0.01, *arguments)
+    return example(layout, LLAMA / script, folder / text, *common, "--lr", 0.01, *arguments)
