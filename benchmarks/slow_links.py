@@ -1,4 +1,4 @@
-"""What each way to save on a slow link gains. Arguments: some of compress, local, pipeline, advise."""
+"""Measures the ways to save on a slow link. Arguments: compress, local, pipeline, advise."""
 
 import contextlib
 import json
@@ -32,7 +32,8 @@ SYNC_EVERY = 32
 
 
 def _compress(groups: Groups) -> None:
-    comm = hetccl.Communicator(dist.PrefixStore("own", dist.group.WORLD.get_group_store()), dist.get_rank(), 4)
+    store = dist.PrefixStore("own", groups["hetccl"].get_group_store())
+    comm = hetccl.Communicator(store, dist.get_rank(), dist.get_world_size())
     array = torch.randn(8 * MIB, generator=torch.Generator().manual_seed(comm.rank))
     exact, out = torch.empty_like(array), torch.empty_like(array)
     comm.all_reduce(array, out=exact)
@@ -71,10 +72,14 @@ def _steps(learner: Learner, rows: int, count: int) -> tuple[float, float]:
 
 def _local(groups: Groups) -> None:
     island, _groups = dist.new_subgroups(2)
-    ways = {
+    ways: dict[str, tuple[Any, Any, int]] = {
         "DDP inside each island only": (island, None, SYNC_EVERY),
         "DDP over all": (groups["hetccl"], None, 8),
-        "Local steps with int8": (None, {"compress": "int8", "sync_every": SYNC_EVERY}, 3 * SYNC_EVERY),
+        "Local steps with int8": (
+            None,
+            {"compress": "int8", "sync_every": SYNC_EVERY},
+            3 * SYNC_EVERY,
+        ),
     }
     alone = None
     for name, (group, options, count) in ways.items():
@@ -127,7 +132,9 @@ def _pipeline_step(learner: Learner, capacities: Any, rows: int) -> Callable[[],
     module = _Stage(learner.model, training.split_layers(costs, capacities, mesh)[place])
     stage = PipelineStage(module, place, 2, torch.device("cpu"), group=mesh.get_group("pipeline"))
     schedule = Schedule1F1B(
-        stage, rows, lambda out, want: nn.functional.cross_entropy(out.view(-1, VOCABULARY), want[0])
+        stage,
+        rows,
+        lambda out, want: nn.functional.cross_entropy(out.view(-1, VOCABULARY), want[0]),
     )
 
     def step() -> None:
@@ -156,7 +163,7 @@ def _pipeline(groups: Groups) -> None:
 
 def pipeline() -> None:
     table(
-        "12 layers and 24 micro-batches over 100 Mb/s, on simulated devices of which two are slower",
+        "12 layers and 24 micro-batches over 100 Mb/s, on two fast and two slow simulated devices",
         *("Rows a second of a device alone", "Of the pipeline", "Of the summed speeds, %"),
     )
     with linked_pair([100]) as pair:
@@ -174,7 +181,16 @@ def _advice(model: Any, mbit: int, speed: float) -> list[dict[str, Any]]:
         model.config.save_pretrained(folder)
         cluster = Path(folder, "cluster.json")
         cluster.write_text(json.dumps({"hetccl": 1, "hosts": described}))
-        command = [sys.executable, "-m", "hetccl.cli", "advise", cluster, "--model", folder, "--tcp"]
+        command = [
+            sys.executable,
+            "-m",
+            "hetccl.cli",
+            "advise",
+            str(cluster),
+            "--model",
+            folder,
+            "--tcp",
+        ]
         command += [f"--batch={4 * _ADVISED_ROWS}", f"--length={LENGTH}", "--json"]
         command += [f"--speed=nvidia={speed},amd={speed}"]
         output = subprocess.run(command, check=True, capture_output=True, timeout=60).stdout
@@ -211,12 +227,19 @@ _MEASURED = ("island", "DDP", "DDP, int8", "DDP, local steps", "sharding in isla
 def _advise(hidden: int, mbit: int, groups: Groups) -> None:
     make = partial(Learner, hidden, 4, _ADVISED_PAUSE)
     capacities = _capacities(make())
-    shared = [_advice(make().model, mbit, LENGTH * capacities[0].speed) if dist.get_rank() == 0 else None]
+    shared = [
+        _advice(make().model, mbit, LENGTH * capacities[0].speed) if dist.get_rank() == 0 else None
+    ]
     dist.broadcast_object_list(shared)
     advised: Any = {each["layout"]: each["tokens_per_second"] for each in shared[0] or ()}
-    names = [next(name for name in advised if name == want or name.startswith(f"{want} 0")) for want in _MEASURED]
+    names = [
+        next(name for name in advised if name == want or name.startswith(f"{want} 0"))
+        for want in _MEASURED
+    ]
     first = next(iter(advised))
-    rates = {name: _tokens_per_second(name, make, capacities) for name in dict.fromkeys([*names, first])}
+    rates = {
+        name: _tokens_per_second(name, make, capacities) for name in dict.fromkeys([*names, first])
+    }
     if dist.get_rank() == 0:
         errors = (f"{rates[name]:.0f}, {advised[name] / rates[name] - 1:+.0%}" for name in names)
         row(hidden, mbit, *errors, f"{first}: {rates[first] / max(rates.values()):.0%}")

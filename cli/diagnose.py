@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 JSON_FORMAT = 1
 _EXIT_STATUS_UNHEALTHY = 3
 _PATIENCE_HELP = "Seconds that a call must have stood still, to count as stuck."
-_EARLIER_HELP = "In a folder that several jobs have used: how many before the latest."
+_EARLIER_HELP = "If several jobs have used the folder, read the one this many before the latest."
 
 
 def diagnose(

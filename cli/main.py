@@ -1,6 +1,7 @@
 """The `hetccl` command."""
 
 import sys
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
@@ -11,9 +12,11 @@ from hetccl.cli.bench.command import bench
 from hetccl.cli.bench.ignored_flags import BenchCommand
 from hetccl.cli.diagnose import diagnose
 from hetccl.cli.doctor.command import doctor
+from hetccl.cli.help_text import Command
 from hetccl.cli.place import place
 from hetccl.cli.plan.command import plan
 from hetccl.cli.run.command import CONTEXT_SETTINGS, run
+from hetccl.cli.selftest.command import selftest
 from hetccl.cli.status import status
 from hetccl.cli.store import store
 from hetccl.cli.topo import topo
@@ -25,16 +28,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(short_help="Start a job on some hosts.", context_settings=CONTEXT_SETTINGS)(run)
-app.command(short_help="Check devices, NICs and rails before a job.")(doctor)
-app.command(short_help="Time and check collectives.", cls=BenchCommand)(bench)
-app.command(short_help="Draw a described cluster, or this host.")(topo)
-app.command(short_help="Simulate a collective on a described cluster.")(plan)
-app.command(short_help="Rank the ways to train a model on a described cluster.")(advise)
-app.command(short_help="Choose hosts for a job, and replace failed ones.")(place)
-app.command(short_help="Say why a job is stuck, slow or has failed.")(diagnose)
-app.command(short_help="Show a running job's ranks and counters.")(status)
-app.command(short_help="Serve the membership of elastic jobs.")(store)
+_command = partial(app.command, cls=Command)
+_command(short_help="Start a job on some hosts.", context_settings=CONTEXT_SETTINGS)(run)
+_command(short_help="Check devices, NICs and links before a job.")(doctor)
+_command(short_help="Time and check collectives.", cls=BenchCommand)(bench)
+_command(short_help="Test hetccl on your hardware, and write a report.")(selftest)
+_command(short_help="Predict whether more nodes make training faster.")(advise)
+_command(short_help="Draw a described cluster, or this host.")(topo)
+_command(short_help="Simulate a collective on a described cluster.")(plan)
+_command(short_help="Choose hosts for a job, and replace failed ones.")(place)
+_command(short_help="Say why a job is stuck, slow or has failed.")(diagnose)
+_command(short_help="Show a running job's ranks and counters.")(status)
+_command(short_help="Serve the membership of elastic jobs.")(store)
 
 
 def _print_version(asked: bool) -> None:

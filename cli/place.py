@@ -19,8 +19,9 @@ _GROUP_HELP = (
     "HOSTS[,VENDOR][,LEVEL=RULE...], where RULE is PACK, STRICT_PACK, SPREAD or STRICT_SPREAD. "
     "Slashes nest: 4,rack=SPREAD/16,rack=STRICT_PACK is 4 groups of 16 hosts. Repeat it for more."
 )
+_FORMAT_HELP = "hostfile, or nodelist for Slurm."
 _SPARES_HELP = "Hosts of each vendor that each domain keeps free."
-_LEVEL_HELP = "Of the domains for spares and replacements. By default the innermost with a rule."
+_LEVEL_HELP = "The level, such as rack, that keeps spares. By default the innermost with a rule."
 
 
 class Format(StrEnum):
@@ -31,7 +32,7 @@ class Format(StrEnum):
 def place(
     files: Annotated[list[str], typer.Argument(help=FILES_HELP)],
     group: Annotated[list[str], typer.Option("--group", "-g", help=_GROUP_HELP)],
-    rule: Annotated[list[str] | None, typer.Option(help="LEVEL=RULE, across the groups.")] = None,
+    rule: Annotated[list[str] | None, typer.Option(help="LEVEL=RULE: how the groups lie.")] = None,
     spares: Annotated[int, typer.Option(min=0, help=_SPARES_HELP)] = 0,
     level: Annotated[str, typer.Option(help=_LEVEL_HELP)] = "",
     only: Annotated[str | None, typer.Option(help="Use just these hosts, as in n[1-8].")] = None,
@@ -40,7 +41,7 @@ def place(
     move: Annotated[
         bool, typer.Option("--move", help="Move a group whole if its domain has no room.")
     ] = False,
-    output: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.HOSTFILE,
+    output: Annotated[Format, typer.Option("--format", case_sensitive=False, metavar="FORMAT", help=_FORMAT_HELP)] = Format.HOSTFILE,
 ) -> None:
     """Choose hosts for groups, and print a hostfile or a Slurm node list in rank order."""
     from hetccl.topology import hostlists, placement

@@ -54,6 +54,12 @@ class ForkedChild:
         self._process.join()
 
 
+def keep_to_loopback() -> None:
+    """For ranks that are all on this host, unless the user has chosen their NICs."""
+    for library in ("HETCCL", "GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+
+
 def run_ranks(
     environments: Sequence[Mapping[str, str]], body: Callable[[Any, int, int], _Result]
 ) -> list[_Result]:
@@ -62,8 +68,7 @@ def run_ranks(
 
     def rank_main(rank: int) -> _Result:
         os.environ.update(environments[rank])
-        for library in ("HETCCL", "GLOO", "NCCL"):
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+        keep_to_loopback()
         fd = listener.fileno() if rank == 0 else None
         store = TCPStore(
             host,

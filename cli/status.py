@@ -93,8 +93,6 @@ def _activity(record: "Record") -> str:
 
 def _collectives_table(records: "Sequence[Record]") -> "Table":
     """Sums each collective's counters over the ranks."""
-    from rich.filesize import decimal
-
     by_name: dict[str, list[CollectiveTotals]] = defaultdict(list)
     for record in records:
         for totals in record.totals:
@@ -106,14 +104,12 @@ def _collectives_table(records: "Sequence[Record]") -> "Table":
         nbytes = sum(totals.bytes for totals in all_totals)
         seconds = sum(totals.seconds for totals in all_totals)
         mean = f"{1e3 * seconds / calls:.3f} ms" if calls else ""
-        table.add_row(name, str(calls), str(failures), decimal(nbytes), mean)
+        table.add_row(name, str(calls), str(failures), display.byte_size(nbytes), mean)
     return table
 
 
 def _rails_table(records: "Sequence[Record]") -> "Table":
     """Sums each rail's counters over the links that share it, and shows their worst state."""
-    from rich.filesize import decimal
-
     from hetccl.border.health import RailStatus
 
     shared: dict[tuple[str, ...], list[RailReport]] = defaultdict(list)
@@ -128,9 +124,9 @@ def _rails_table(records: "Sequence[Record]") -> "Table":
         rate = max(rail.rate for rail in rails)
         table.add_row(
             *names,
-            decimal(sum(rail.sent for rail in rails)),
-            decimal(sum(rail.resent for rail in rails)),
-            f"{decimal(int(rate))}/s" if rate else "",
+            display.byte_size(sum(rail.sent for rail in rails)),
+            display.byte_size(sum(rail.resent for rail in rails)),
+            display.bit_rate(rate) if rate else "",
             str(sum(rail.failures for rail in rails)),
             ": ".join(filter(None, (worst.state, worst.reason))),
         )

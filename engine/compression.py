@@ -1,4 +1,4 @@
-"""The formats in which a sum can cross a border in fewer bytes. docs/slow-links.md has the bounds.
+"""The formats in which a sum can cross a border in fewer bytes.
 
 `bf16` rounds each element to the nearest bfloat16. `int8` stores blocks of 128 elements: a byte for
 each, and then the block's scale as a float32. An element is its byte times the scale, which every

@@ -26,7 +26,7 @@ _TRAINING, _HELD_OUT = _rows()
 
 
 class TextLearner:
-    """One rank's model, optimizer, schedule and data. They depend on the seed, not on the method."""
+    """One rank's model, optimizer, schedule and data. They are the same for every method."""
 
     def __init__(self, seed: int, rank: int, lr: float, steps: int) -> None:
         torch.manual_seed(seed)

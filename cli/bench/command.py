@@ -16,42 +16,48 @@ from hetccl.cli.bench import sweep
 from hetccl.engine.compression import parse_compression
 from hetccl.engine.errors import HetcclError, UsageError
 
-_VENDORS_HELP = "Such as nvidia,amd or nvidia:3,amd:1,ascend:2,cpu:2. By default, those present."
-_EMULATE_HELP = "Always or never emulate. By default, only a vendor that is absent is emulated."
-_COSTS_HELP = "Instead, measure each level's latency and rate into this file, for HETCCL_COSTS."
-_TRACE_HELP = "Write a Perfetto timeline of each collective's last case."
+VENDORS_HELP = "The ranks to start, such as nvidia,amd or nvidia:3,cpu:1. By default, all devices."
+EMULATE_HELP = "Always or never emulate. By default, only a vendor that is absent is emulated."
+_COSTS_HELP = "Only measure the links' speeds, and save them here for HETCCL_COSTS."
+_TRACE_HELP = "Write a timeline of each collective's largest call here, for Perfetto."
 _DEVICES_HELP = "Ranks that this command starts, each a process with one device."
 _CYCLES_HELP = "Times to repeat the table, or 0 for ever."
 _BLOCKING_HELP = "Wait for the device after each call; with 1 or 3, for the other ranks too."
 _AVERAGE_HELP = "Whose time to report: 0 rank 0's, 1 the mean, 2 the least, 3 the most."
-COMPRESS_HELP = "Round sums where they cross a border: bf16, int8 or none."
+COMPRESS_HELP = "Round sums where they cross between islands: bf16, int8 or none."
 _COLLECTIVE_HELP = f"Some of {', '.join(sweep.COLLECTIVES)}, or all."
 
 
 def bench(
-    vendors: Annotated[str | None, Option(help=_VENDORS_HELP)] = None,
+    vendors: Annotated[str | None, Option(help=VENDORS_HELP)] = None,
     collective: Annotated[str, Option(help=_COLLECTIVE_HELP)] = "all_reduce",
     first: Annotated[
-        str | None, Option("-b", "--minbytes", help="First size. [default: 8]")
+        str | None,
+        Option("-b", "--minbytes", help="The smallest size in bytes, such as 1K. [default: 8]"),
     ] = None,
     last: Annotated[
-        str | None, Option("-e", "--maxbytes", help="Last size. [default: 32M]")
+        str | None, Option("-e", "--maxbytes", help="The largest size. [default: 32M]")
     ] = None,
     factor: Annotated[
-        int | None, Option("-f", "--stepfactor", min=1, help="Multiplies the size. [default: 4]")
+        int | None,
+        Option("-f", "--stepfactor", min=1, help="The factor between two sizes. [default: 4]"),
     ] = None,
     step: Annotated[
-        str | None, Option("-i", "--stepbytes", help="Adds to the size instead.")
+        str | None, Option("-i", "--stepbytes", help="The bytes between two sizes, in place of -f.")
     ] = None,
-    iterations: Annotated[int, Option("-n", "--iters", min=1, help="Timed calls.")] = 20,
-    warmups: Annotated[int, Option("-w", "--warmup_iters", min=0, help="Calls before those.")] = 5,
+    iterations: Annotated[
+        int, Option("-n", "--iters", min=1, help="Timed calls of each size.")
+    ] = 20,
+    warmups: Annotated[int, Option("-w", "--warmup_iters", min=0, help="Untimed calls first.")] = 5,
     datatype: Annotated[str, Option("-d", "--datatype", help="An NCCL type, or all.")] = "float",
     op: Annotated[str, Option("-o", "--op", help="sum, prod, max, min, avg, or all.")] = "sum",
-    root: Annotated[str, Option("-r", "--root", help="A rank, or all.")] = "0",
-    checks: Annotated[int, Option("-c", "--check", min=0, help="Checked calls.")] = 1,
+    root: Annotated[str, Option("-r", "--root", help="The root's rank, or all.")] = "0",
+    checks: Annotated[
+        int, Option("-c", "--check", min=0, help="Calls whose result is checked.")
+    ] = 1,
     devices: Annotated[int, Option("-g", "--ngpus", min=1, max=64, help=_DEVICES_HELP)] = 1,
     threads: Annotated[int, Option("-t", "--nthreads", min=1, max=64, help="Multiplies -g.")] = 1,
-    timeout: Annotated[int, Option("-T", "--timeout", min=0, help="Seconds a call.")] = 300,
+    timeout: Annotated[int, Option("-T", "--timeout", min=0, help="The timeout in seconds.")] = 300,
     aggregated: Annotated[int, Option("-m", "--agg_iters", min=1, help="Multiplies -n.")] = 1,
     cycles: Annotated[int, Option("-N", "--run_cycles", min=0, help=_CYCLES_HELP)] = 1,
     blocking: Annotated[int, Option("-z", "--blocking", min=0, max=3, help=_BLOCKING_HELP)] = 0,
@@ -59,9 +65,11 @@ def bench(
     output_file: Annotated[
         Path | None, Option("-J", "--output_file", help="Also write the JSON document here.")
     ] = None,
-    compare: Annotated[str | None, Option(help="A peer to time too: gloo or native.")] = None,
+    compare: Annotated[
+        str | None, Option(help="Also time gloo, or native: one vendor alone.")
+    ] = None,
     compress: Annotated[str, Option(envvar="HETCCL_COMPRESS", help=COMPRESS_HELP)] = "none",
-    emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=_EMULATE_HELP)] = None,
+    emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=EMULATE_HELP)] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
     save_costs: Annotated[str | None, Option(help=_COSTS_HELP)] = None,
     trace: Annotated[Path | None, Option(dir_okay=False, writable=True, help=_TRACE_HELP)] = None,
@@ -99,7 +107,7 @@ def bench(
     if rank == 0:  # It writes the file only at the end, which is too late to find a bad path.
         for flag, file in (("--save-costs", save_costs), ("--trace", trace), ("-J", output_file)):
             if file:
-                _require_writable(flag, Path(file))
+                require_writable(flag, Path(file))
     if emulate is None and settings.flag("HETCCL_EMULATE"):
         emulate = True
     count = devices * threads
@@ -119,7 +127,7 @@ def bench(
         raise HetcclError(f"{wrong} elements were wrong")
 
 
-def _require_writable(flag: str, file: Path) -> None:
+def require_writable(flag: str, file: Path) -> None:
     if file.is_dir():
         raise UsageError(f"{file} is a folder; give {flag} the name of a file")
     if not os.access(file.parent, os.W_OK):

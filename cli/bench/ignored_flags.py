@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from typer.core import TyperCommand
+from hetccl.cli.help_text import Command
 
 _IGNORED = {
     "-p": "--parallel_init",
@@ -35,7 +35,7 @@ _IGNORED = {
 _LONG = {*_IGNORED.values(), "--memory_report", "--cumask"}
 
 
-class BenchCommand(TyperCommand):
+class BenchCommand(Command):
     """Takes those flags off the command line, and says so of each that asks for something."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

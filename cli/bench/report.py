@@ -7,6 +7,7 @@ from importlib.metadata import version
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from hetccl.cli import display
 from hetccl.cli.bench.sweep import COLLECTIVES, Case, Sweep
 from hetccl.engine.failures import name_ranks
 
@@ -90,6 +91,7 @@ class Report:
             self._add_row(row)
 
     def finish(self, links: list[LinkReport]) -> None:
+        self._print_fastest()
         self._print_links(links)
         average = fmean(self._bandwidths or [0])
         self._print(
@@ -144,6 +146,14 @@ class Report:
         if baseline_title:
             self._print("#", f"# Compared with {baseline_title}")
 
+    def _print_fastest(self) -> None:
+        """The table's GB/s have two decimals, which show too little of a slow link."""
+        best = max(self._results, key=_algorithm_bandwidth, default=None)
+        if best and best["size"]:
+            call = f"{best['collective']} of {display.byte_size(best['size'])}"
+            rate = display.bit_rate(1e9 * _algorithm_bandwidth(best))
+            self._print("#", f"# Highest algbw: {rate}, by {call}")
+
     def _print_links(self, links: list[LinkReport]) -> None:
         """Prints one entry for all the links that have the same transport, reason and memory."""
         kinds: dict[tuple[str, str, str], list[LinkReport]] = {}
@@ -157,7 +167,7 @@ class Report:
                 self._print(f"#  Data is {memory}")
             sent = sum((Counter(link["sent"]) for link in alike), Counter[str]())
             for rail, nbytes in sent.items():
-                self._print(f"#  {rail}: {nbytes} bytes")
+                self._print(f"#  {rail}: {display.byte_size(nbytes)} sent")
         if links:
             self._print("#")
 
@@ -203,6 +213,10 @@ class Report:
     def _print(self, *lines: str) -> None:
         if not self._silent and not self._as_json:
             print("\n".join(line.rstrip() for line in lines), flush=True)
+
+
+def _algorithm_bandwidth(result: dict[str, Any]) -> float:
+    return float(max(result[form]["algbw"] for form in ("out_of_place", "in_place")))
 
 
 def _bus_bandwidth(collective: str, algbw: float, ranks: int) -> float:

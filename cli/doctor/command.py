@@ -22,6 +22,7 @@ from hetccl.engine.errors import HetcclError, PeerLostError, UsageError
 from hetccl.vendors import VENDORS
 
 JSON_FORMAT = 1
+_TIMEOUT_HELP = "The seconds after which a stuck device or a missing rank is a failure."
 _INDENT = " " * 8
 
 _Document = dict[str, Any]
@@ -29,12 +30,12 @@ _Document = dict[str, Any]
 
 def doctor(
     strict: Annotated[bool, Option("--strict", help="Count a warning as a failure.")] = False,
-    timeout: Annotated[int, Option("-T", "--timeout", min=1, help="Seconds a device.")] = 120,
+    timeout: Annotated[int, Option("-T", "--timeout", min=1, help=_TIMEOUT_HELP)] = 120,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Check this host's devices and NICs, and test each rail. Exits with 1 if anything fails.
+    """Check this host's devices and NICs, and test each link. Exits with 1 if anything fails.
 
-    Under torchrun or srun, it checks every rank, and the rails between the hosts.
+    Under a launcher, such as `hetccl run`, it checks every rank and the links between the hosts.
     """
     from hetccl.cli.doctor.checks import examine
 

@@ -20,20 +20,22 @@ TCP_HELP = "Assume TCP, because the NICs have no RDMA."
 COSTS_HELP = "Use the measured speeds in this file, from `hetccl bench --save-costs`."
 _DOWN_HELP = "What if this NIC were down: NIC on all hosts, or HOSTS:NIC."
 _ADD_HELP = "What if there were a copy of a domain or host: LEVEL for the last, or LEVEL=NAME."
-_GROUP_HELP = "Hosts of the group that is shown packed into fast domains, and scattered."
+_GROUP_HELP = "With racks like NVL72: compare this many hosts packed into few racks, and scattered."
+_TIMELINE_HELP = "Also draw when each stage is busy."
 
 
 def plan(
     files: Annotated[list[str], Argument(help=topo.FILES_HELP)],
     collective: Annotated[str, Option(help=f"One of {', '.join(_COLLECTIVES)}.")] = "all_reduce",
-    size: Annotated[str, Option(help="Of the largest array, in float32.")] = "1G",
+    size: Annotated[str, Option(help="The bytes of the largest array, such as 256M.")] = "1G",
     compress: Annotated[str, Option(help=COMPRESS_HELP)] = "none",
-    root: Annotated[int, Option(min=0, help="For the collectives that have one.")] = 0,
+    root: Annotated[int, Option(min=0, help="The root's rank, if there is a root.")] = 0,
     down: Annotated[list[str] | None, Option(help=_DOWN_HELP)] = None,
     add: Annotated[list[str] | None, Option(help=_ADD_HELP)] = None,
     group: Annotated[int | None, Option(min=1, help=_GROUP_HELP)] = None,
     tcp: Annotated[bool, Option("--tcp", help=TCP_HELP)] = False,
     costs: Annotated[str, Option(help=COSTS_HELP)] = "",
+    timeline: Annotated[bool, Option("--timeline", help=_TIMELINE_HELP)] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Simulate a collective on a described cluster, and explain where its time goes."""
@@ -68,7 +70,7 @@ def plan(
     if as_json:
         print(json.dumps(report.document(cases), indent=1), flush=True)
     else:
-        report.show(cases, explained)
+        report.show(cases, explained, timeline)
 
 
 def _call(

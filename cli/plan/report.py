@@ -6,15 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.table import Table
 
 from hetccl.cli import display
-from hetccl.topology.collective import Kind
-from hetccl.topology.group_topology import GroupTopology, Island, Uplink
+from hetccl.cli.display import byte_size
+from hetccl.cli.plan import explanation
+from hetccl.topology.group_topology import Island
 from hetccl.topology.planner.strategy import total_bytes
 from hetccl.topology.predict.prediction import Prediction
-from hetccl.topology.predict.simulation import RECEIVE, SEND, Span
+from hetccl.topology.predict.simulation import Span
 
 VERSION = 1
 _COLUMNS = 48
 _SHADES = " .:=#"
+_YARDSTICKS = (
+    "The ideal flat ring is what one vendor's library could do if it joined all the devices.\n"
+    "The lower bound is the time that the slowest link needs for the bytes that must cross it."
+)
 _LEFT_ALIGNED = ("case", "link", "where", "stage", "timeline")
 
 
@@ -26,15 +31,15 @@ def document(cases: Mapping[str, Prediction]) -> dict[str, object]:
             "bytes": total_bytes(case.topology, case.call),
             "ranks": case.topology.size,
             "islands": len(case.topology.islands),
-            "algorithm": _algorithm(case),
+            "algorithm": explanation.algorithm(case),
             "folded": case.folded,
             "seconds": case.seconds,
             "flat_ring_seconds": case.flat_ring,
             "lower_bound_seconds": case.lower_bound,
-            "bottleneck": _bottleneck(case),
+            "bottleneck": explanation.bottleneck(case),
             "links": [
                 {
-                    "link": _name(case.topology, load.where),
+                    "link": explanation.name(case.topology, load.where),
                     "count": load.alike,
                     "gbps": load.rate * 8e-9 if load.rate < math.inf else None,
                     "sent": round(load.sent),
@@ -44,7 +49,7 @@ def document(cases: Mapping[str, Prediction]) -> dict[str, object]:
             ],
             "stages": [
                 {
-                    "where": _name(case.topology, stage.where),
+                    "where": explanation.name(case.topology, stage.where),
                     "stage": stage.name,
                     "steps": len(stage.spans),
                     "seconds": stage.seconds,
@@ -57,69 +62,28 @@ def document(cases: Mapping[str, Prediction]) -> dict[str, object]:
     return {"version": VERSION, "simulated": True, "cases": entries}
 
 
-def show(cases: Mapping[str, Prediction], explained: str) -> None:
+def show(cases: Mapping[str, Prediction], explained: str, with_timeline: bool) -> None:
     """Prints the case titled `explained` in detail, and then the times of all cases."""
     case = cases[explained]
     console = display.console(min_width=120)
-    topology = case.topology
-    nbytes = _bytes(total_bytes(topology, case.call))
-    how = "one border rank for each island" if case.folded else "every rank"
-    basis = f"From the schedules of {how}"
-    if case.scale > 1:
-        basis += (
-            f", for the first {_bytes(total_bytes(topology, case.call) / case.scale)}, and scaled"
-        )
-    if any(island.domains > 1 for island in topology.islands):
-        basis += ". Rails also carry the vendors' own traffic"
-    ranks = f"{topology.size:,} ranks"
+    nbytes = byte_size(total_bytes(case.topology, case.call))
+    call = f"{case.call.kind} of {nbytes} on {case.topology.size:,} ranks"
     lines = [
-        f"SIMULATED, not measured: {case.call.kind} of {nbytes} on {ranks}, {explained}",
-        basis,
+        f"SIMULATED, not measured: {call}, {explained}",
+        *explanation.caveats(case),
         "",
-        f"Algorithm: {_algorithm(case)}",
-        f"Bottleneck: {_bottleneck(case)}",
+        f"Time: {_milliseconds(case.seconds)}",
+        f"Bottleneck: {explanation.bottleneck(case)}",
+        f"What would help: {explanation.remedy(case)}",
+        f"Algorithm: {explanation.algorithm(case)}",
     ]
     console.print("\n".join(lines), soft_wrap=True)
-    for table in (_links(case), _timeline(case), _times(cases)):
-        console.print()
-        console.print(table)
-
-
-def _algorithm(case: Prediction) -> str:
-    strategy = case.strategy
-    islands = case.topology.islands
-    if strategy is None:
-        return "the vendor's own call" if len(islands) == 1 else "from each rank to every other"
-    routes = strategy.routes
-    words = ["each island deals with every other"]
-    if routes.height > 1:
-        grouping = ", by their uplinks" if routes.by_domain else ""
-        words = [f"{routes.height} levels of islands{grouping}"]
-    if strategy.single_rank:
-        return f"{words[0]}; one rank an island carries everything"
-    if strategy.whole_blocks:
-        words.append("one vendor call for each island's blocks")
-    if case.call.kind is Kind.ALL_REDUCE:
-        total = sum(routes.owners.values())
-        owned = ", ".join(f"{routes.owners.get(island, 0) / total:.0%}" for island in islands)
-        words.append(f"they finish {owned}")
-    if case.call.compress:
-        words.append(f"compressed to {case.call.compress} at the border")
-    chunk = min(strategy.chunk_bytes, total_bytes(case.topology, case.call))
-    ramp = ", smaller at the ends" if strategy.ramped else ""
-    words.append(f"chunks of up to {_bytes(chunk)}{ramp}")
-    return "; ".join(words)
-
-
-def _bottleneck(case: Prediction) -> str:
-    if case.bottleneck is None:
-        return "none"
-    where, direction, seconds = case.bottleneck
-    links = "its NICs" if isinstance(where, Island) else "the link"
-    activities = {SEND: f"{links}, sending", RECEIVE: f"{links}, receiving"}
-    what = activities.get(direction, "its inner stages")
-    text = f"{_name(case.topology, where)}: {what}, for {seconds / case.seconds:.0%} of the time"
-    return text if 2 * seconds > case.seconds else f"latency. The busiest is {text}"
+    console.print("", _links(case))
+    if with_timeline:
+        console.print("", _timeline(case))
+        console.print("Time runs to the right, from ' ' for idle to '#' for busy.")
+    console.print("", _times(cases))
+    console.print(_YARDSTICKS)
 
 
 def _links(case: Prediction) -> Table:
@@ -128,8 +92,8 @@ def _links(case: Prediction) -> Table:
             ranks = f"{len(where.ranks):,}" if isinstance(where, Island) else ""
             known = f"{count:,} x {float(f'{rate * 8e-9:.4g}'):,g} Gb/s"
             speed = {0: f"{count:,} down", math.inf: "speed not given"}.get(rate, known)
-            totals = (_bytes(count * sent), _bytes(sent), _bytes(received))
-            yield _name(case.topology, where), ranks, speed, *totals
+            totals = (byte_size(count * sent), byte_size(sent), byte_size(received))
+            yield explanation.name(case.topology, where), ranks, speed, *totals
 
     return _table(("link", "ranks", "rails", "sent", "each sends", "each receives"), rows())
 
@@ -137,7 +101,7 @@ def _links(case: Prediction) -> Table:
 def _timeline(case: Prediction) -> Table:
     rows = (
         (
-            _name(case.topology, stage.where),
+            explanation.name(case.topology, stage.where),
             stage.name,
             f"{len(stage.spans):,}",
             _milliseconds(stage.seconds),
@@ -180,16 +144,5 @@ def _table(headings: Sequence[str], rows: Iterator[Sequence[str]]) -> Table:
     return table
 
 
-def _name(topology: GroupTopology, where: Island | Uplink) -> str:
-    if isinstance(where, Uplink):
-        return f"uplink of {where.domain}"
-    return f"island {topology.islands.index(where)}, {where.vendor}"
-
-
 def _milliseconds(seconds: float | None) -> str:
     return "none" if seconds is None else f"{seconds * 1e3:,.3f} ms"
-
-
-def _bytes(nbytes: float) -> str:
-    power = min(4, max(0, round(nbytes).bit_length() - 1) // 10)
-    return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

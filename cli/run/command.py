@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hetccl.cli.run.launcher import Job, Launcher, Script
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # All that follows the script is its own.
-_COMMANDS = ("doctor", "bench")
+_COMMANDS = ("doctor", "bench", "selftest")
 _ELASTIC_RESTARTS = 5
 _MAX_ARGUMENT_BYTES = 64 << 10
 _PASSED_ON = ("HETCCL_", "NCCL_", "RCCL_", "HCCL_")
@@ -36,9 +36,11 @@ _PYTHON_HELP = (
     "where a host has it, and otherwise python3."
 )
 _ENV_HELP = "NAME=VALUE, or NAME for its value here. HETCCL_* and NCCL_* are always passed on."
-_RESTARTS_HELP = "Of the job, or with --elastic, of each rank. [default: 0, or 5 with --elastic]"
-_ELASTIC_HELP = "Serve a store, name it in HETCCL_STORE, and restart only the ranks that fail."
-_REPLICA_HELP = "With --elastic: what restarts as one. A host's ranks get a torchrun of their own."
+_RESTARTS_HELP = (
+    "How often the job may restart. With --elastic, how often each rank may. [default: 0, or 5]"
+)
+_ELASTIC_HELP = "For a script that uses hetccl.replicate: restart only the ranks that fail."
+_REPLICA_HELP = "With --elastic: what restarts as one. Use host for a sharded model."
 _SILENCE_HELP = "Seconds without a heartbeat after which a host counts as lost."
 
 
@@ -52,8 +54,8 @@ class _Interrupted(BaseException):
 
 
 def run(
-    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script, doctor or bench.")],
-    arguments: Annotated[list[str] | None, Argument(help="They reach it as typed.")] = None,
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A script, doctor, bench or selftest.")],
+    arguments: Annotated[list[str] | None, Argument(help="The script's arguments.")] = None,
     hostfile: Annotated[list[str] | None, Option(metavar="FILE", help=_HOSTFILE_HELP)] = None,
     hosts: Annotated[str | None, Option(help=_HOSTS_HELP)] = None,
     vendors: Annotated[str | None, Option(help=_VENDORS_HELP)] = None,
@@ -67,7 +69,7 @@ def run(
     no_python: Annotated[bool, Option("--no-python", help="SCRIPT is any program.")] = False,
     max_restarts: Annotated[int | None, Option(min=0, help=_RESTARTS_HELP)] = None,
     elastic: Annotated[bool, Option("--elastic", help=_ELASTIC_HELP)] = False,
-    replica: Annotated[Replica, Option(help=_REPLICA_HELP)] = Replica.RANK,
+    replica: Annotated[Replica, Option(metavar="rank|host", help=_REPLICA_HELP)] = Replica.RANK,
     store: Annotated[str | None, Option(help="With --elastic: use this store's URL.")] = None,
     ssh: Annotated[str, Option(envvar="HETCCL_SSH", help="The ssh command and options.")] = "ssh",
     silence: Annotated[int, Option(min=2, max=86400, help=_SILENCE_HELP)] = 30,

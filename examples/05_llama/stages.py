@@ -37,12 +37,13 @@ class Stage(nn.Module):
             outputs: Tensor = self.part(input_ids=inputs, use_cache=False).logits
         return outputs
 
-    def sum_and_clip_gradients(self, max_norm: float) -> None:
-        """Sums them over the stage's ranks, and clips them by the norm of the whole model's."""
+    def average_and_clip_gradients(self, tokens: int, max_norm: float) -> None:
+        """Averages them over the batch's tokens, and clips them by the whole model's norm."""
         for parameter in self.parameters():
-            dist.all_reduce(parameter.grad, group=self._mesh.get_group("data"))
-        for parameter in self._tied:
-            dist.all_reduce(parameter.grad, group=self._ends)
+            assert parameter.grad is not None
+            dist.all_reduce(parameter.grad.div_(tokens), group=self._mesh.get_group("data"))
+        for tied in self._tied:
+            dist.all_reduce(tied.grad, group=self._ends)
         squares = nn.utils.get_total_norm([each.grad for each in self._counted_here()]) ** 2
         dist.all_reduce(squares, group=self._mesh.get_group("pipeline"))
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, squares.sqrt())

@@ -68,9 +68,7 @@ def main(
         inputs = [own[:, :-1].clamp(min=0)] if stage.is_first else []
         schedule.step(*inputs, target=own[:, 1:], losses=losses, return_outputs=False)
         tokens = int(llama.count_tokens(whole))
-        for parameter in stage.parameters():
-            parameter.grad /= tokens
-        stage.sum_and_clip_gradients(1.0)
+        stage.average_and_clip_gradients(tokens, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         sampler.step += 1

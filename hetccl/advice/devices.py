@@ -80,7 +80,8 @@ def devices_of(
 
 def _by_island(flag: str, values: Sequence[str], islands: Sequence[Island]) -> dict[int, float]:
     """A value for an island's number wins over one for its vendor."""
-    by_vendor, by_number = {}, {}
+    by_vendor: dict[int, float] = {}
+    by_number: dict[int, float] = {}
     for pair in (pair for value in values for pair in value.split(",")):
         key, _, text = (part.strip() for part in pair.lower().partition("="))
         try:

@@ -47,7 +47,7 @@ def split_layers(
     speeds = [min(capacities[rank].speed for rank in ranks) for ranks in stages]
     ends = [0, *accumulate(sizes)]
     found = layer_split.split(
-        request[0], speeds, lambda stage, own: ends[own.stop] - ends[own.start] - room[stage]
+        costs, speeds, lambda stage, own: ends[own.stop] - ends[own.start] - room[stage]
     )
     if found.missing_bytes:
         raise UsageError(

@@ -16,7 +16,7 @@ class Library(NamedTuple):
     claims: Claims
     header: Callable[[list[str]], Header]
     unwitnessed: tuple[str, ...] = ()
-    """Names that the witness lacks. docs/support.md lists them."""
+    """Names that the witness lacks. docs/development/testing.md lists them."""
 
     def differences(self):
         return differences(self.claims, self.header(self.claims.names()))

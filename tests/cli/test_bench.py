@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 
 import psutil
@@ -9,7 +10,7 @@ from support.commands import in_one_job, outcomes
 from support.jobs import ranks_of
 from support.scripts import finish, free_port, start, torchrun
 
-from hetccl.cli import rank_layout
+from hetccl.cli import display, rank_layout
 from hetccl.cli.bench import reference, sweep
 
 BENCH = ["-m", "hetccl.cli", "bench"]
@@ -42,6 +43,19 @@ def test_the_layout_of_nccl_tests():
     ):
         assert line in outcome.stdout
     assert outcome.stderr == ""
+
+
+@pytest.mark.parametrize("compress", ["bf16", "int8"])
+def test_a_compressed_run_is_labelled_and_checked(compress):
+    outcome = bench(f"--vendors nvidia,amd -b 4M -e 4M --compress {compress} {QUICK}")
+    assert [row[8] for row in rows(outcome)] == ["0"] and "# COMPRESSED" in outcome.stdout
+    assert re.search(r"# Highest algbw: [\d.]+ [MG]b/s, by all_reduce of 4 MiB", outcome.stdout)
+
+
+def test_slow_links_and_large_counts_are_shown_in_units_that_can_be_read():
+    rates = [display.bit_rate(each) for each in (12.5e6, 124.99e6, 50e9, 10)]
+    assert rates == ["100 Mb/s", "1 Gb/s", "400 Gb/s", "0.08 kb/s"]
+    assert display.byte_size(5_368_709_120) == "5 GiB"
 
 
 def test_every_collective_on_every_vendor_as_json():

@@ -27,7 +27,7 @@ def cases(*words):
 
 
 def test_it_explains_a_collective_and_says_that_it_is_simulated():
-    text = plan("three-vendors", "--size", "64M")
+    text = plan("three-vendors", "--size", "64M", "--timeline")
     assert text.startswith("SIMULATED, not measured: all_reduce of 64 MiB on 48 ranks")
     for words in ("Algorithm:", "Bottleneck:", "reduce inside", "flat ring", "lower bound", "|#"):
         assert words in text
@@ -40,6 +40,13 @@ def test_compression_shortens_what_crosses_and_its_time(compress, part):
     (exact,), (rounded,) = cases("two-sites"), cases("two-sites", "--compress", compress)
     assert rounded["seconds"] == pytest.approx(part * exact["seconds"], rel=0.1)
     assert rounded["links"][-1]["sent"] == pytest.approx(part * exact["links"][-1]["sent"], 0.01)
+
+
+def test_it_says_what_limits_a_collective_and_what_would_help():
+    slow = plan("two-sites")
+    assert "each island reduces half of the array" in slow and "|#" not in slow
+    assert "What would help: a faster uplink, or sending less: try --compress int8" in slow
+    assert "What would help: fewer and larger calls" in plan("h100-mi300x", "--size", "1K")
 
 
 def test_a_rail_that_is_down_carries_nothing_and_costs_time():

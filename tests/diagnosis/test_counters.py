@@ -81,8 +81,8 @@ def _counts(job):
         status, shown = command("status", live(job))
         assert status == 0 and '[red]a"b\\c' in shown, shown
         assert re.search(r"^1 +amd \(emulated\) +b +\d+ +9 +between calls", shown, re.M), shown
-        assert re.search(r"^all_reduce +8 +1 +25.2 MB +[\d.]+ ms", shown, re.M), shown
-        assert re.search(r"^b lo .* tcp +1[123]\.\d MB .* up", shown, re.M), shown
+        assert re.search(r"^all_reduce +8 +1 +24 MiB +[\d.]+ ms", shown, re.M), shown
+        assert re.search(r"^b lo .* tcp +1[012](\.\d+)? MiB .* up", shown, re.M), shown
     job.meet("shown")
 
 

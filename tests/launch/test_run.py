@@ -85,7 +85,7 @@ def read_until(stream, text, times=1):
 def test_the_getting_started_page(cluster, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "book.txt").write_text(TEXT * 4)
-    commands = code_blocks("getting-started.md", "Run a job")
+    commands = code_blocks("guide/getting-started.md", "Run a job")
     assert len(commands) == 3
     commands[-1] = f"{commands[-1].strip()} --model tiny --length 16 --batch 4 --steps 3 --lr 0.01"
     _, doctor, training = outcomes = [

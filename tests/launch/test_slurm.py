@@ -72,7 +72,7 @@ def test_a_heterogeneous_step_finds_rank_0_whose_host_sorts_last(slurm):
 
 
 def test_the_batch_script_of_the_docs(slurm, tmp_path):
-    script, *_ = code_blocks("launching.md", "Slurm")
+    script, *_ = code_blocks("reference/launching.md", "Slurm")
     (tmp_path / "job.sh").write_text(with_fewer_ranks(script))
     (tmp_path / "train.py").write_text(
         "import torch, torch.distributed as dist\n"
@@ -98,7 +98,7 @@ with hetccl.ElasticGroup() as group:
 
 
 def test_an_elastic_job_outlives_a_task_with_the_flags_of_the_docs(slurm, tmp_path):
-    *_, command = code_blocks("launching.md", "Slurm")
+    *_, command = code_blocks("reference/launching.md", "Slurm")
     (tmp_path / "train.py").write_text(ELASTIC)
     slurm.daemon("login", ["hetccl", "store", "--bind", "login:29400"])
     settings = {"HETCCL_STORE": "tcp://login:29400"}

@@ -16,8 +16,8 @@ def test_bench_uses_both_rails():
     ((status, output),) = hetccl_command(arguments, {"HETCCL_TRANSPORT": "rdma"})
     assert status == 0 and "# Out of bounds values : 0 OK" in output
     assert "# Links from ranks 0, 1, 2, 3: rdma\n#  Data is in device memory" in output
-    sent = dict(re.findall(r"#  (rxe\d):1 to \1:1: (\d+) bytes", output))
-    assert sent.keys() == {"rxe0", "rxe1"} and min(map(int, sent.values())) > 4 << 20
+    sent = dict(re.findall(r"#  (rxe\d):1 to \1:1: ([\d.]+) MiB sent", output))
+    assert sent.keys() == {"rxe0", "rxe1"} and min(map(float, sent.values())) > 4
 
 
 def findings(output):

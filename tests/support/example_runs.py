@@ -25,7 +25,9 @@ def run_script(job, port, script, arguments):
     sys.argv = [str(script), *(str(word).format(rank=job.rank) for word in arguments)]
     sys.path.insert(0, str(script.parent))
     torch.manual_seed(job.rank)
-    if script.parent == LLAMA:  # Its rounding depends on the split, so that must be the same in every run.
+    if (
+        script.parent == LLAMA
+    ):  # Its rounding depends on the split, so that must be the same in every run.
         patch(balance, "measure_speed", lambda step, *_: step() or 1 + job.rank)
     with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(out):
         try:

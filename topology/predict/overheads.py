@@ -13,7 +13,7 @@ from hetccl.engine.program import (
 )
 from hetccl.engine.schedule import Combine, Decode, Encode, Exchange, Schedule, VendorCall
 
-# The host's seconds for one call. docs/planner.md has their sources.
+# The host's seconds for one call. docs/reference/planner.md has their sources.
 _LIBRARY_CALL = 10e-6
 _ELEMENTWISE_CALL = 30e-6
 _RUNTIME_CALL = 3e-6

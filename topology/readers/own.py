@@ -1,4 +1,4 @@
-"""hetccl's own description of a cluster. docs/cluster.md defines it."""
+"""hetccl's own description of a cluster. docs/reference/cluster.md defines it."""
 
 import math
 import re

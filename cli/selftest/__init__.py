@@ -1,0 +1,1 @@
+"""`hetccl selftest`: the checks that only real hardware can settle, and their report."""

@@ -1,0 +1,116 @@
+"""The arguments and the output of `hetccl selftest`."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from hetccl import settings
+from hetccl.bootstrap import launchers
+from hetccl.cli import processes, rank_layout
+from hetccl.cli.bench.command import EMULATE_HELP, VENDORS_HELP, require_writable
+from hetccl.cli.bench.sweep import parse_bytes
+from hetccl.cli.ranks import gatherer
+from hetccl.cli.selftest.privacy import without_hosts
+from hetccl.engine.errors import PeerLostError, UsageError
+from hetccl.engine.failures import name_ranks
+
+if TYPE_CHECKING:
+    from hetccl.cli.selftest.runner import Job
+
+VERSION = 1
+_TIMEOUT_HELP = "The seconds after which a check counts as stuck."
+
+
+def selftest(
+    vendors: Annotated[str | None, Option(help=VENDORS_HELP)] = None,
+    emulate: Annotated[bool | None, Option("--emulate/--no-emulate", help=EMULATE_HELP)] = None,
+    output: Annotated[Path, Option(help="Where to write the report.")] = Path("hetccl-report.json"),
+    size: Annotated[str, Option(help="The bytes of the largest array, such as 1G.")] = "64M",
+    timeout: Annotated[int, Option("-T", "--timeout", min=1, help=_TIMEOUT_HELP)] = 120,
+) -> int:
+    """Check what only real hardware can show, and write a report that holds no secret.
+
+    It starts a rank on each device of this host. Under a launcher, such as `hetccl run`, it checks
+    the whole job, and rank 0 writes the report.
+    """
+    requests = None if vendors is None else rank_layout.parse_vendors(vendors)
+    if emulate is None and settings.flag("HETCCL_EMULATE"):
+        emulate = True
+    nbytes = parse_bytes("--size", size)
+    if (launchers.place_among_others() or (0, 1))[0] == 0:
+        require_writable("--output", output)
+    from hetccl.cli.selftest.runner import run_checks
+
+    with _job(requests, emulate, timeout, nbytes) as job:
+        if job.size < 2:
+            raise UsageError("it needs two ranks; add a host, or give --vendors such as nvidia,cpu")
+        hosts = job.gather("hosts", [settings.host_name(), socket.gethostname()])
+        results = []
+        for result in run_checks(job):
+            results.append(result)
+            if 0 in job.ranks:
+                _print_result(result)
+        passed = all(result["passed"] for result in results)
+        if 0 in job.ranks:
+            _write_report(output, results, [name for names in hosts for name in names], passed)
+        with contextlib.suppress(PeerLostError):  # torchrun ends every rank when one fails.
+            job.gather("written", None)
+    return 0 if passed else 1
+
+
+@contextlib.contextmanager
+def _job(
+    requests: list[rank_layout.VendorRequest] | None,
+    emulate: bool | None,
+    timeout: float,
+    nbytes: int,
+) -> Iterator["Job"]:
+    """Serves or joins the store. It asks no driver itself, since the ranks are forked from it."""
+    from torch.distributed import TCPStore
+
+    from hetccl.cli.selftest.runner import Job
+
+    if launchers.place_among_others():
+        store, rank, size = launchers.connect(timeout)
+        (own,) = processes.in_children(
+            [lambda: rank_layout.rank_in_job(requests, rank, size, emulate)], timeout
+        )
+        gather = gatherer(store, "selftest", rank, size, 3 * timeout)
+        yield Job({rank: own}, size, launchers.store_address(), gather, timeout, nbytes)
+        return
+    (devices,) = processes.in_children([rank_layout.count_devices], timeout)
+    ranks = dict(enumerate(rank_layout.local_ranks(requests, devices, emulate)))
+    processes.keep_to_loopback()
+    listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+    host, port = listener.getsockname()
+    store = TCPStore(host, port, None, True, master_listen_fd=listener.detach())
+    yield Job(ranks, len(ranks), (host, port), lambda _, value: [value], timeout, nbytes)
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    lines = [f"{'ok' if result['passed'] else 'FAILED':7}{result['claim']}"]
+    ranks_by_error: dict[str, list[int]] = {}
+    for each in result["ranks"]:
+        if "error" in each:
+            ranks_by_error.setdefault(each["error"], []).append(each["rank"])
+    lines += [f"{'':7}{name_ranks(ranks)}: {error}" for error, ranks in ranks_by_error.items()]
+    print("\n".join(lines), flush=True)
+
+
+def _write_report(
+    path: Path, results: list[dict[str, Any]], hosts: list[str], passed: bool
+) -> None:
+    described = (each.get("details") for result in results for each in result["ranks"])
+    emulated = any(isinstance(details, dict) and details["emulated"] for details in described)
+    report = {"version": VERSION, "hetccl": version("hetccl"), "passed": passed}
+    report |= {"emulated": emulated, "checks": without_hosts(results, hosts)}
+    path.write_text(f"{json.dumps(report, indent=1)}\n")
+    if emulated:
+        print("\nEMULATED: some devices were emulated, and this says nothing about real ones.")
+    print(f"\nThe report is in {path}. It has no secret, host name or address.", flush=True)

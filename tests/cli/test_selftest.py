@@ -1,0 +1,66 @@
+"""`hetccl selftest`."""
+
+import json
+import socket
+import time
+
+from support.commands import in_one_job, outcomes
+from support.jobs import patch, ranks_of
+
+from hetccl.cli.selftest import checks
+from hetccl.cli.selftest.privacy import without_hosts
+from hetccl.communicator import Communicator
+
+TOKEN = "a-token-that-nobody-may-see"
+
+
+def test_a_job_of_two_hosts_passes_and_its_report_gives_nothing_away(tmp_path):
+    path = tmp_path / "report.json"
+    ranks = [
+        {**rank, "HETCCL_TOKEN": TOKEN, "HETCCL_HOSTID": f"private-{rank['HETCCL_VENDOR']}"}
+        for rank in ranks_of("nvidia:2,amd:1")
+    ]
+    ended = outcomes(f"selftest --size 1M --output {path}", *in_one_job(ranks))
+    assert [each.returncode for each in ended] == [0] * 3, ended
+    assert ended[0].stdout.count("ok  ") == len(checks.CHECKS) and "EMULATED" in ended[0].stdout
+    report = json.loads(text := path.read_text())
+    assert (report["version"], report["passed"], report["emulated"]) == (1, True, True)
+    assert "<host 0>" in text and "busbw" in text
+    for private in (TOKEN, "private-", "127.0.0.1", f'"{socket.gethostname()}"'):
+        assert private not in text
+
+
+def _break_the_hardware():
+    def leak(rank):
+        """Leaks"""
+        raise OSError(f"{TOKEN} was refused by 10.1.2.3:80")
+
+    def stick(rank):
+        """Sticks"""
+        time.sleep(600)
+
+    patch(checks, "CHECKS", [checks.ordering, leak, stick, checks.training])
+    real = Communicator.all_reduce
+    patch(
+        Communicator,
+        "all_reduce",
+        lambda comm, x, *a, **k: real(comm, x, *a, **k) if a or k else None,
+    )
+
+
+def test_a_wrong_sum_an_error_and_a_hang_each_fail_only_their_own_check(tmp_path):
+    path = tmp_path / "report.json"
+    command = f"selftest --vendors cpu:2 -T 5 --output {path}"
+    (outcome,) = outcomes(command, {"HETCCL_TOKEN": TOKEN}, prepare=_break_the_hardware)
+    assert outcome.returncode == 1 and "stale or wrong" in outcome.stdout, outcome
+    found = json.loads(path.read_text())["checks"]
+    assert [each["passed"] for each in found] == [False, False, False, True]
+    assert found[1]["ranks"][0]["error"] == "OSError: <secret> was refused by <address>:80"
+    assert "no answer after 10 s" in found[2]["ranks"][0]["error"]
+
+
+def test_addresses_go_and_pci_addresses_stay():
+    text = "n1 and n10 at [fe80::1]:5, ::ffff:10.0.0.2 or 10.0.0.1. See 0000:3b:00.0, mlx5_0:1"
+    assert without_hosts([text], ["n1", "n10"]) == [
+        "<host 0> and <host 1> at [<address>]:5, <address> or <address>. See 0000:3b:00.0, mlx5_0:1"
+    ]
