@@ -18,7 +18,7 @@ BUILD_FILES := pyproject.toml $(shell find CMakeLists.txt engine vendors -name C
 
 .PHONY: bench test test-abi test-gpu test-training benchmarks lint format install clean
 .PHONY: compare test-elastic benchmarks-elastic test-ray test-launch test-unedited
-.PHONY: test-replication test-integrations
+.PHONY: test-replication test-integrations test-docs benchmarks-slow-links
 .PHONY: test-sanitized test-long test-address test-thread test-fuzz test-soak test-release
 .PHONY: install-cuda test-cuda test-cuda-suite
 .PHONY: test-torch test-other-torch test-rdma benchmarks-gpu gpu-build gpu-wheels
@@ -59,6 +59,9 @@ test-training: .venv/examples
 test-elastic: .venv/examples
 	$(BIN)/pytest -q $(SIMULATION) & \
 	  $(BIN)/pytest -q tests/elastic --ignore $(SIMULATION); real=$$?; wait $$! && exit $$real
+
+test-docs: .venv/examples
+	$(BIN)/pytest -q tests/docs
 
 test-replication: install
 	$(BIN)/pytest -q tests/replication
@@ -183,6 +186,10 @@ benchmarks-elastic: .venv/examples build/torchft/fetched
 	$(BIN)/python benchmarks/chaos.py sums 100
 	$(BIN)/python benchmarks/chaos.py training
 	TORCHFT_USE_OTEL=false PYTHONPATH=build/torchft $(BIN)/python benchmarks/goodput.py
+
+benchmarks-slow-links: .venv/examples .venv/plots build/torchft/fetched
+	$(BIN)/python benchmarks/slow_links.py
+	TORCHFT_USE_OTEL=false PYTHONPATH=build/torchft $(BIN)/python benchmarks/time_to_loss.py loss race
 
 # Outside the environment, and without its dependency on torch.
 build/torchft/fetched: | .venv/created

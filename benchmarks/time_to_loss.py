@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 import statistics
 import time
@@ -31,7 +32,7 @@ import hetccl
 LAYOUT = "nvidia:2,amd:2"
 LINK = LongLink(round_trip=0.05, mbit=100)
 STEPS, SYNC_EVERY, LOOK_EVERY = 480, 32, 16
-TARGET_LOSS = 1.7
+TARGET_LOSSES = (1.9, 1.7)
 PLOT = Path(__file__).parents[1] / "docs/time-to-loss.png"
 
 
@@ -111,13 +112,14 @@ class Method(NamedTuple):
 
 
 _LOCAL = partial(over_hetccl, compress="int8", sync_every=SYNC_EVERY)
+_OUTER = {"lr": 3e-3, "outer_lr": 1.0, "outer_momentum": 0.3}
 METHODS = {
-    "DDP over Gloo": Method(over_gloo, {"lr": 8e-3}),
-    "PowerSGD over Gloo": Method(over_gloo, {"lr": 8e-3, "rank": 4}),
-    "torchft's DiLoCo": Method(over_torchft, {"lr": 8e-3, "outer_lr": 0.7, "outer_momentum": 0.5}),
-    "hetccl, exact": Method(over_hetccl, {"lr": 8e-3}),
-    "hetccl, int8": Method(partial(over_hetccl, compress="int8"), {"lr": 8e-3}),
-    "hetccl, local steps": Method(_LOCAL, {"lr": 8e-3, "outer_lr": 0.7, "outer_momentum": 0.5}),
+    "DDP over Gloo": Method(over_gloo, {"lr": 3e-3}),
+    "PowerSGD over Gloo": Method(over_gloo, {"lr": 3e-3, "rank": 8}),
+    "torchft's DiLoCo": Method(over_torchft, _OUTER),
+    "hetccl, exact": Method(over_hetccl, {"lr": 3e-3}),
+    "hetccl, int8": Method(partial(over_hetccl, compress="int8"), {"lr": 3e-3}),
+    "hetccl, local steps": Method(_LOCAL, _OUTER),
 }
 _OUTER_TRIALS = [
     {"lr": lr, "outer_lr": outer_lr, "outer_momentum": momentum}
@@ -197,16 +199,18 @@ def loss() -> None:
 def race() -> None:
     table(
         f"{STEPS} steps over {LINK.mbit} Mb/s and {1e3 * LINK.round_trip:.0f} ms, emulated 2+2",
-        *("Method", f"To a loss of {TARGET_LOSS}, s", "A step, ms", "Sent, MB", "Final loss"),
+        *("Method", *(f"To a loss of {target}, s" for target in TARGET_LOSSES)),
+        *("A step, ms", "Sent, MB", "Final loss"),
     )
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for name, method in METHODS.items():
         run = train(method, 1, LINK, LOOK_EVERY)
-        seconds = run.seconds_to(TARGET_LOSS)
+        reached = (f"{s:.1f}" if s else "never" for s in map(run.seconds_to, TARGET_LOSSES))
         step, sent = f"{1e3 * run.seconds[-1] / STEPS:.0f}", f"{run.sent / 1e6:.1f}"
-        row(name, f"{seconds:.1f}" if seconds else "never", step, sent, f"{run.losses[-1]:.4f}")
+        row(name, *reached, step, sent, f"{run.losses[-1]:.4f}")
         axes.plot(run.seconds, run.losses, label=name)
-    axes.axhline(TARGET_LOSS, color="gray", linestyle=":")
+    for target in TARGET_LOSSES:
+        axes.axhline(target, color="gray", linestyle=":")
     axes.set(xlabel="Wall time, s", ylabel="Held-out loss", xscale="log", ylim=(None, 3))
     axes.set_title("A small Llama on emulated devices, over 100 Mb/s and 50 ms")
     axes.legend()
@@ -214,4 +218,5 @@ def race() -> None:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("RUST_LOG", "warn")  # torchft logs every round.
     run_parts({"tune": tune, "loss": loss, "race": race})

@@ -106,7 +106,7 @@ def main() -> None:
     if stored["version"] != VERSION:
         parser.error(f"{path} has version {stored['version']}, not {VERSION}; measure again")
     figures = [Figure(**figure) for figure in stored["figures"]]
-    print(*report(figures, stored["wire"]), sep="\n")
+    print(*report(figures), sep="\n")
     draw(figures, asked.into)
 
 

@@ -6,6 +6,7 @@ from hetccl.cli.display import byte_size
 from hetccl.topology.collective import Kind
 from hetccl.topology.group_topology import GroupTopology, Island, Uplink
 from hetccl.topology.planner.strategy import Strategy, total_bytes
+from hetccl.topology.planner.tuning import EAGER_BYTES
 from hetccl.topology.predict.prediction import Prediction
 from hetccl.topology.predict.simulation import RECEIVE, SEND
 
@@ -73,7 +74,7 @@ def bottleneck(case: Prediction) -> str:
 def remedy(case: Prediction) -> str:
     if case.bottleneck is None:
         return "nothing"
-    if _is_latency_bound(case):
+    if _is_latency_bound(case) or total_bytes(case.topology, case.call) <= EAGER_BYTES:
         return "fewer and larger calls, such as with a larger bucket_cap_mb"
     where, direction, _ = case.bottleneck
     if isinstance(where, Island) and not direction:
