@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from harness.figures import MIB, REPEATS, row, run_parts, spread, table
 from harness.hosts import Host, hosts
-from harness.llama import LENGTH, VOCABULARY, Learner, sequences
+from harness.llama import BUCKET_MB, LENGTH, VOCABULARY, Learner, sequences
 from harness.long_link import LongLink, long_rails, sent_bytes
 from harness.torch_jobs import Groups, run_job, timed
 from harness.wire import linked_pair
@@ -29,6 +29,14 @@ from hetccl import training
 LAYOUT = "nvidia:2,amd:2"
 LINK = LongLink(round_trip=0.05, mbit=100)
 SYNC_EVERY = 32
+
+
+@contextlib.contextmanager
+def _slow_pair(mbit: int) -> Iterator[list[Host]]:
+    with linked_pair([mbit]) as pair:
+        for host in pair:
+            host.shape_tightly("rail0", mbit)
+        yield pair
 
 
 def _compress(groups: Groups) -> None:
@@ -52,14 +60,8 @@ def compress() -> None:
         "All-reduce of 32 MiB of fp32 over 250 Mb/s, emulated 2+2",
         *("compress", "Seconds", "Times as fast", "Error, of the sum's norm"),
     )
-    with linked_pair([250]) as pair:
+    with _slow_pair(250) as pair:
         run_job(LAYOUT, _compress, pair)
-
-
-@contextlib.contextmanager
-def _long_pair() -> Iterator[list[Host]]:
-    with hosts(2) as pair, long_rails(pair, LINK):
-        yield pair
 
 
 def _steps(learner: Learner, rows: int, count: int) -> tuple[float, float]:
@@ -70,7 +72,7 @@ def _steps(learner: Learner, rows: int, count: int) -> tuple[float, float]:
     return (time.perf_counter() - start) / count, (sent_bytes() - before) / count
 
 
-def _local(groups: Groups) -> None:
+def _local(pause: float, groups: Groups) -> None:
     island, _groups = dist.new_subgroups(2)
     ways: dict[str, tuple[Any, Any, int]] = {
         "DDP inside each island only": (island, None, SYNC_EVERY),
@@ -78,15 +80,15 @@ def _local(groups: Groups) -> None:
         "Local steps with int8": (
             None,
             {"compress": "int8", "sync_every": SYNC_EVERY},
-            3 * SYNC_EVERY,
+            2 * SYNC_EVERY,
         ),
     }
     alone = None
     for name, (group, options, count) in ways.items():
-        learner = Learner(128, 4, 0.1, group)
+        learner = Learner(128, 4, pause, group)
         with contextlib.ExitStack() as stack:
             if options:
-                stack.enter_context(hetccl.replicate(learner.model, learner.optimizer, **options))
+                stack.enter_context(hetccl.replicate(learner.model, learner.optimizer, bucket_cap_mb=BUCKET_MB, **options))
             _steps(learner, 1, 8)
             seconds, sent = _steps(learner, 1, count)
         alone = alone or seconds
@@ -99,8 +101,9 @@ def local() -> None:
         f"A Llama step over {LINK.mbit} Mb/s and {1e3 * LINK.round_trip:.0f} ms, simulated devices",
         *("Method", "A step, ms", "Of the time computing", "Sent a step, kB"),
     )
-    with _long_pair() as pair:
-        run_job(LAYOUT, _local, pair)
+    with hosts(2) as pair, long_rails(pair, LINK):
+        for pause in (0.1, 0.3):
+            run_job(LAYOUT, partial(_local, pause), pair)
 
 
 class _Stage(nn.Module):
@@ -117,11 +120,11 @@ class _Stage(nn.Module):
         return self.model(input_ids=inputs, use_cache=False).logits
 
 
-def _capacities(learner: Learner) -> list[training.Capacity]:
-    """In rows a second, one at a time."""
-    rows = sequences(1, 0)
+def _capacities(learner: Learner, count: int) -> list[training.Capacity]:
+    """In rows a second, with `count` at a time."""
+    rows = sequences(count, 0)
     return training.measure_capacities(
-        lambda: learner.model(input_ids=rows, labels=rows).loss.backward(), 1, seconds=0
+        lambda: learner.model(input_ids=rows, labels=rows).loss.backward(), count, seconds=0
     )
 
 
@@ -152,7 +155,7 @@ def _pipeline_step(learner: Learner, capacities: Any, rows: int) -> Callable[[],
 def _pipeline(groups: Groups) -> None:
     micro_batches = 24
     learner = Learner(64, 12, 0.3 if dist.get_rank() < 2 else 0.6)
-    capacities = _capacities(learner)
+    capacities = _capacities(learner, 1)
     summed = sum(capacity.speed for capacity in capacities)
     step = _pipeline_step(learner, capacities, micro_batches)
     rates = [2 * micro_batches / timed(step, 1) for _ in range(3)]
@@ -166,7 +169,7 @@ def pipeline() -> None:
         "12 layers and 24 micro-batches over 100 Mb/s, on two fast and two slow simulated devices",
         *("Rows a second of a device alone", "Of the pipeline", "Of the summed speeds, %"),
     )
-    with linked_pair([100]) as pair:
+    with _slow_pair(100) as pair:
         run_job(LAYOUT, _pipeline, pair)
 
 
@@ -226,7 +229,7 @@ _MEASURED = ("island", "DDP", "DDP, int8", "DDP, local steps", "sharding in isla
 
 def _advise(hidden: int, mbit: int, groups: Groups) -> None:
     make = partial(Learner, hidden, 4, _ADVISED_PAUSE)
-    capacities = _capacities(make())
+    capacities = _capacities(make(), _ADVISED_ROWS)
     shared = [
         _advice(make().model, mbit, LENGTH * capacities[0].speed) if dist.get_rank() == 0 else None
     ]
@@ -252,7 +255,7 @@ def advise() -> None:
     )
     for hidden in (96, 160):
         for mbit in (25, 100, 250, 1000):
-            with linked_pair([mbit]) as pair:
+            with _slow_pair(mbit) as pair:
                 run_job(LAYOUT, partial(_advise, hidden, mbit), pair)
 
 

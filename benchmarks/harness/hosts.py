@@ -29,8 +29,13 @@ class Host:
         flags = "nodad" if ":" in address else ""
         self.run(f"ip address add {address} dev {nic} {flags}")
 
-    def shape(self, nic: str, mbit: int) -> None:
-        self.run(f"tc qdisc replace dev {nic} root tbf rate {mbit}mbit burst 512k latency 20ms")
+    def shape(self, nic: str, mbit: int, burst_kib: int = 512) -> None:
+        limit = f"rate {mbit}mbit burst {burst_kib}k latency 20ms"
+        self.run(f"tc qdisc replace dev {nic} root tbf {limit}")
+
+    def shape_tightly(self, nic: str, mbit: int) -> None:
+        """With a burst of 4 ms or 80 KiB. A short call on a slow link would gain much from more."""
+        self.shape(nic, mbit, max(80, mbit // 2))
 
     def sent_bytes(self, nic: str) -> int:
         """Returns the bytes sent, with every packet's headers. Only a shaped NIC counts them."""

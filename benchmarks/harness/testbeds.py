@@ -89,6 +89,5 @@ class Testbed(NamedTuple):
 
 def _join(a: Host, a_nic: str, b: Host, b_nic: str, mbit: int) -> None:
     cable(a, a_nic, b, b_nic)
-    burst = max(80, mbit // 2)  # 4 ms at any rate. A slow link would gain much from `shape`'s.
     for host, nic in ((a, a_nic), (b, b_nic)):
-        host.run(f"tc qdisc add dev {nic} root tbf rate {mbit}mbit burst {burst}k latency 20ms")
+        host.shape_tightly(nic, mbit)

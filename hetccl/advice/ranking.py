@@ -13,6 +13,8 @@ _PAYS = 1.1
 """A smaller gain is within the prediction's error."""
 _INEXACT_HANDICAP = 0.97
 """A layout that changes the arithmetic ranks above an exact one only if it is clearly faster."""
+_SHARDING_HANDICAP = 0.98
+"""Sharding costs the host time for each layer, which the prediction leaves out."""
 
 
 def rank_layouts(
@@ -33,6 +35,8 @@ def rank_layouts(
 
 def _order(estimate: Estimate) -> tuple[float, float]:
     handicap = _INEXACT_HANDICAP if estimate.changes_arithmetic else 1
+    if estimate.is_sharded:
+        handicap *= _SHARDING_HANDICAP
     return max(0, estimate.memory.missing), -handicap * estimate.tokens_per_second
 
 

@@ -53,7 +53,7 @@ class Replicated:
         name = f"{devices.name} alone, {'sharded' if self._is_sharded else 'with DDP'}"
         lines = self._lines([step], "")
         rate = self._work.tokens / seconds
-        return Estimate(name, rate, step.memory, bottleneck, lines, is_alone=True)
+        return Estimate(name, rate, step.memory, bottleneck, lines, is_sharded=self._is_sharded, is_alone=True)
 
     def in_lock_step(
         self, topology: GroupTopology, pool: Sequence[Devices], compress: str
@@ -71,6 +71,7 @@ class Replicated:
             _bottleneck(slowest, seconds, BORDER),
             self._lines(steps, "" if is_exact else f', compress="{compress}"'),
             changes_arithmetic=not is_exact,
+            is_sharded=self._is_sharded,
         )
 
     def with_local_steps(self, topology: GroupTopology, pool: Sequence[Devices]) -> Estimate:
@@ -92,6 +93,7 @@ class Replicated:
             max(paces)[1],
             self._lines(steps, f', compress="int8", sync_every={sync_every}'),
             changes_arithmetic=True,
+            is_sharded=self._is_sharded,
         )
 
     def _island_steps(self, pool: Sequence[Devices]) -> list[_Step]:

@@ -81,6 +81,7 @@ class Estimate(NamedTuple):
     bottleneck: str
     lines: Sequence[str]
     changes_arithmetic: bool = False
+    is_sharded: bool = False
     is_alone: bool = False
     """Whether it leaves all islands but one idle."""
 

@@ -61,6 +61,10 @@ def test_the_predictions_follow_the_wire_and_the_given_speeds(tmp_path):
     assert "NOMINAL" not in advise(two_hosts(tmp_path, 0.5), *given)
 
 
+def test_of_layouts_that_are_about_as_fast_the_plainest_comes_first(tmp_path):
+    assert next(iter(layouts(two_hosts(tmp_path, 3200), "--model", "1B"))) == "DDP"
+
+
 def test_a_model_that_fits_nowhere_is_told_the_memory_that_would_do(tmp_path):
     words = [two_hosts(tmp_path, 100), "--model", "70B", "--recompute", "--memory"]
     first = advise(*words, "nvidia=40,amd=40").splitlines()[0]

@@ -6,14 +6,16 @@ from pathlib import Path
 import pytest
 from support.commands import hetccl_command
 from support.elastic_jobs import checked_sum, found, serving
-from support.jobs import ranks_of, run
+from support.jobs import patch, ranks_of, run
 from support.scripts import finish, start
 
+import hetccl
 from hetccl.cli import job_client
 from hetccl.communicator import group_of
 from hetccl.diagnosis import formats
 from hetccl.elastic.store.client import StoreClient
 from hetccl.elastic.store.membership_store import MembershipStore
+from hetccl.islands import peer_info
 from hetccl.topology.measured import Measured
 from hetccl.training import Capacity, Sampler
 
@@ -72,6 +74,17 @@ def test_diagnosis_records(tmp_path):
         for rail in record["rails"]:
             assert rail.pop("corrupted") == 0  # Added since.
     assert len(again) == 3 and again == {name: stored(f"records/{name}") for name in again}
+
+
+def _beside_a_rank_of_that_release(job):
+    if job.rank == 1:  # What that release publishes. The rest of its entry has another form.
+        patch(peer_info, "publish", lambda _: {"protocol": 3, "version": "0.3.0", "value": []})
+    with pytest.raises(hetccl.MismatchError, match=r"rank 1 has hetccl 0\.3\.0 .* install the same"):
+        job.comm()
+
+
+def test_a_rank_of_that_release_is_refused_by_name():
+    run("cpu:2", _beside_a_rank_of_that_release)
 
 
 def test_a_samplers_state():
