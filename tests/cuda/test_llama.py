@@ -48,6 +48,10 @@ def test_it_equals_one_process(alone, tmp_path, parallel, layout):
     check_equal(alone, tmp_path, layout, LLAMA / "train.py", "--parallel", parallel)
 
 
+def test_the_pipeline_equals_one_process(alone, tmp_path):
+    check_equal(alone, tmp_path, "cuda:1,rocm:1", LLAMA / "train_pipeline.py")
+
+
 def test_the_elastic_form_equals_one_process(alone, tmp_path):
     with serving() as url:
         script = LLAMA / "train_elastic.py"
