@@ -88,7 +88,11 @@ def _local(pause: float, groups: Groups) -> None:
         learner = Learner(128, 4, pause, group)
         with contextlib.ExitStack() as stack:
             if options:
-                stack.enter_context(hetccl.replicate(learner.model, learner.optimizer, bucket_cap_mb=BUCKET_MB, **options))
+                stack.enter_context(
+                    hetccl.replicate(
+                        learner.model, learner.optimizer, bucket_cap_mb=BUCKET_MB, **options
+                    )
+                )
             _steps(learner, 1, 8)
             seconds, sent = _steps(learner, 1, count)
         alone = alone or seconds

@@ -41,7 +41,9 @@ def place(
     move: Annotated[
         bool, typer.Option("--move", help="Move a group whole if its domain has no room.")
     ] = False,
-    output: Annotated[Format, typer.Option("--format", case_sensitive=False, metavar="FORMAT", help=_FORMAT_HELP)] = Format.HOSTFILE,
+    output: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, metavar="FORMAT", help=_FORMAT_HELP)
+    ] = Format.HOSTFILE,
 ) -> None:
     """Choose hosts for groups, and print a hostfile or a Slurm node list in rank order."""
     from hetccl.topology import hostlists, placement

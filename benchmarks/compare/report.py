@@ -1,10 +1,10 @@
 """The comparison's tables, as docs/benchmarks.md has them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from harness.figures import KIB, MIB, spread
+from harness.figures import spread
 
 SIZES = {
     name: int(name.rstrip("KMG")) << 10 * ("KMG".find(name[-1]) + 1)

@@ -79,6 +79,7 @@ class _Bench:
         self._rank = comm.rank
         self._size = comm.size
         self._all_ranks = range(comm.size)
+        self._islands = len(group_of(comm).topology.islands)
         self._device = use_in_torch(group_of(comm).device)
 
     def rank_infos(self) -> list[RankInfo]:
@@ -225,7 +226,7 @@ class _Bench:
             out.view(torch.uint8).fill_(_POISON)
             reference.fill_input(x, case, rank, size)
             call()
-            wrong += reference.count_wrong(out, case, rank, size, count)
+            wrong += reference.count_wrong(out, case, rank, size, count, self._islands)
         return seconds, wrong
 
     def _synchronize(self) -> None:

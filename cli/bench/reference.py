@@ -27,7 +27,9 @@ def fill_input(x: Tensor, case: Case, rank: int, ranks: int) -> None:
     _fill(x, _pattern(case.op, rank, ranks))
 
 
-def count_wrong(out: Tensor, case: Case, rank: int, ranks: int, count: int) -> int:
+def count_wrong(
+    out: Tensor, case: Case, rank: int, ranks: int, count: int, islands: int = 1
+) -> int:
     """Counts the elements of this rank's output that differ from the collective's definition."""
     shape = COLLECTIVES[case.collective]
     if case.collective in ("reduce", "gather") and rank != case.root:
@@ -45,7 +47,7 @@ def count_wrong(out: Tensor, case: Case, rank: int, ranks: int, count: int) -> i
     wrong = 0
     for index, period in enumerate(expected):
         # Each island rounds once at most. No partial sum is above the whole, as none is negative.
-        rounding = 0 if case.compress == "none" else ranks * float(period.max()) / 125
+        rounding = 0 if case.compress == "none" else islands * float(period.max()) / 125
         block = out[index * count : (index + 1) * count]
         for got, want in _pieces(block, period.roll(-start)):
             close = torch.isclose(got.cpu().double(), want.double(), rtol=tolerance, atol=rounding)

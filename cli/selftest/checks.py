@@ -36,6 +36,10 @@ class CheckError(HetcclError):
     """A result was wrong."""
 
 
+class NotApplicableError(HetcclError):
+    """This job cannot show what the check claims."""
+
+
 class Rank(NamedTuple):
     """One rank of one check, in a process of its own."""
 
@@ -78,12 +82,17 @@ def reductions(rank: Rank) -> object:
 
 def compression(rank: Rank) -> object:
     """Sums that cross as int8 are within their error bound"""
-    kinds = ["all_reduce", "reduce_scatter"]
-    return _bench(rank, kinds, ["float"], ["sum"], [rank.nbytes], compress="int8")
+    with rank.join()[0] as comm:
+        islands = len(group_of(comm).topology.islands)
+        comm.barrier()
+    if islands == 1:
+        raise NotApplicableError("there is no border; add a vendor, as in --vendors nvidia,cpu")
+    kinds, nbytes = ["all_reduce", "reduce_scatter"], max(rank.nbytes, 4 * _ELEMENTS)
+    return _bench(rank, kinds, ["float"], ["sum"], [nbytes], compress="int8")
 
 
 def ordering(rank: Rank) -> None:
-    """Streams and NICs see each other's writes, with no wait by the host"""
+    """Results are right with no wait by the host between calls"""
     comm, device = rank.join()
     base = _pattern(device)
     wrong = torch.zeros((), dtype=torch.int64, device=device)

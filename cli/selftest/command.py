@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import socket
 from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,6 +21,7 @@ from hetccl.cli.ranks import gatherer
 from hetccl.cli.selftest.privacy import without_hosts
 from hetccl.engine.errors import PeerLostError, UsageError
 from hetccl.engine.failures import name_ranks
+from hetccl.vendors import builds
 
 if TYPE_CHECKING:
     from hetccl.cli.selftest.runner import Job
@@ -51,17 +54,17 @@ def selftest(
         if job.size < 2:
             raise UsageError("it needs two ranks; add a host, or give --vendors such as nvidia,cpu")
         hosts = job.gather("hosts", [settings.host_name(), socket.gethostname()])
+        emulated = any(job.gather("emulated", _is_emulated(job)))
         results = []
         for result in run_checks(job):
             results.append(result)
             if 0 in job.ranks:
                 _print_result(result)
-        passed = all(result["passed"] for result in results)
         if 0 in job.ranks:
-            _write_report(output, results, [name for names in hosts for name in names], passed)
+            _write_report(output, results, [name for names in hosts for name in names], emulated)
         with contextlib.suppress(PeerLostError):  # torchrun ends every rank when one fails.
             job.gather("written", None)
-    return 0 if passed else 1
+    return 0 if all(result["passed"] for result in results) else 1
 
 
 @contextlib.contextmanager
@@ -93,21 +96,31 @@ def _job(
     yield Job(ranks, len(ranks), (host, port), lambda _, value: [value], timeout, nbytes)
 
 
+def _is_emulated(job: "Job") -> bool:
+    def ask(environment: rank_layout.Environment) -> bool:
+        os.environ.update(environment)
+        return settings.flag("HETCCL_EMULATE") or builds.runs_on_emulated_gpu()
+
+    return any(
+        processes.in_children([partial(ask, each) for each in job.ranks.values()], job.timeout)
+    )
+
+
 def _print_result(result: dict[str, Any]) -> None:
-    lines = [f"{'ok' if result['passed'] else 'FAILED':7}{result['claim']}"]
-    ranks_by_error: dict[str, list[int]] = {}
+    ranks_by_note: dict[str, list[int]] = {}
     for each in result["ranks"]:
-        if "error" in each:
-            ranks_by_error.setdefault(each["error"], []).append(each["rank"])
-    lines += [f"{'':7}{name_ranks(ranks)}: {error}" for error, ranks in ranks_by_error.items()]
+        if note := each.get("error") or each.get("skipped"):
+            ranks_by_note.setdefault(note, []).append(each["rank"])
+    word = "FAILED" if not result["passed"] else "skip" if ranks_by_note else "ok"
+    lines = [f"{word:7}{result['claim']}"]
+    lines += [f"{'':7}{name_ranks(ranks)}: {note}" for note, ranks in ranks_by_note.items()]
     print("\n".join(lines), flush=True)
 
 
 def _write_report(
-    path: Path, results: list[dict[str, Any]], hosts: list[str], passed: bool
+    path: Path, results: list[dict[str, Any]], hosts: list[str], emulated: bool
 ) -> None:
-    described = (each.get("details") for result in results for each in result["ranks"])
-    emulated = any(isinstance(details, dict) and details["emulated"] for details in described)
+    passed = all(result["passed"] for result in results)
     report = {"version": VERSION, "hetccl": version("hetccl"), "passed": passed}
     report |= {"emulated": emulated, "checks": without_hosts(results, hosts)}
     path.write_text(f"{json.dumps(report, indent=1)}\n")

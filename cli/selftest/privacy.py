@@ -1,6 +1,5 @@
 """Takes secrets, host names and addresses out of a report."""
 
-import ipaddress
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +8,8 @@ from typing import Any
 
 _SECRET_NAME = re.compile("TOKEN|PASSWORD|SECRET|KEY")
 _MIN_SECRET_LENGTH = 4
-_ADDRESS = re.compile(r"[0-9a-fA-F]*:[0-9a-fA-F:.]*[0-9a-fA-F]|\d+(?:\.\d+){3}")
+_IPV4 = re.compile(r"\d+(?:\.\d+){3}")
+_IPV6 = re.compile(r"(?:[0-9a-f]{0,4}:){7}[0-9a-f]+|[0-9a-f:]*::[0-9a-f:]*[0-9a-f](?!\w)", re.I)
 
 
 def without_secrets(value: Any) -> Any:
@@ -28,22 +28,16 @@ def without_secrets(value: Any) -> Any:
 
 def without_hosts(value: Any, hosts: Sequence[str]) -> Any:
     """Numbers the hosts, and replaces each IP address."""
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(hosts))}
+    short_names = dict.fromkeys(name.partition(".")[0] for name in hosts)
+    numbers = {name: number for number, name in enumerate(short_names)}
     names = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
-    host = re.compile(rf"(?<![\w-])(?:{names})(?![\w-])")
+    host = re.compile(rf"(?<![\w.-])({names})(?:\.[\w-]+)*(?![\w-])")
 
     def clean(text: str) -> str:
-        return _ADDRESS.sub(_hide_address, host.sub(lambda m: f"<host {numbers[m[0]]}>", text))
+        text = _IPV6.sub("<address>", _IPV4.sub("<address>", text))
+        return host.sub(lambda match: f"<host {numbers[match[1]]}>", text)
 
     return _map_strings(clean, value)
-
-
-def _hide_address(match: re.Match[str]) -> str:
-    try:
-        ipaddress.ip_address(match[0])
-    except ValueError:
-        return match[0]  # Such as a PCI address.
-    return "<address>"
 
 
 def _map_strings(clean: Callable[[str], str], value: Any) -> Any:

@@ -1,11 +1,14 @@
 """Runs each check in fresh processes, so that one which hangs or crashes spares the next."""
 
 import inspect
+import json
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +20,10 @@ from hetccl.cli.rank_layout import Environment
 from hetccl.cli.ranks import gatherer
 from hetccl.cli.selftest import checks
 from hetccl.cli.selftest.privacy import without_secrets
-from hetccl.engine.errors import HetcclError
+from hetccl.engine.errors import DeadlineError, HetcclError
 
 Outcome = dict[str, Any]
-"""One rank's `error` or `details`."""
+"""One `rank`, with its `error`, its `details`, or why it `skipped` the check."""
 
 
 class Job(NamedTuple):
@@ -38,23 +41,37 @@ class Job(NamedTuple):
 def run_checks(job: Job) -> Iterator[dict[str, Any]]:
     """Yields each check's entry in the report."""
     for check in checks.CHECKS:
-        children = [partial(_run_rank, job, check, rank) for rank in job.ranks]
-        try:
-            # A rank's own deadline says more, so it gets the time to pass first.
-            own = processes.in_children(children, 2 * job.timeout)
-        except HetcclError as error:
-            own = [{"rank": min(job.ranks), "error": without_secrets(str(error))}]
+        own = _run_ranks(job, check)
         outcomes = [each for theirs in job.gather(check.__name__, own) for each in theirs]
         yield {
             "check": check.__name__,
             "claim": inspect.getdoc(check),
             "passed": not any("error" in each for each in outcomes),
-            "ranks": [each for each in outcomes if each.get("error") or each.get("details")],
+            "ranks": [each for each in outcomes if len(each) > 1],
         }
 
 
+def _run_ranks(job: Job, check: Callable[[checks.Rank], object]) -> list[Outcome]:
+    """The outcomes go through files, so that each survives another rank's crash or hang."""
+
+    def run(number: int) -> None:
+        Path(folder, str(number)).write_text(json.dumps(_run_rank(job, check, number)))
+
+    silence = "it crashed, or was ended because another rank did"
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            # A rank's own deadline says more, so it gets the time to pass first.
+            processes.in_children([partial(run, number) for number in job.ranks], 2 * job.timeout)
+        except DeadlineError as error:
+            silence = str(error)
+        except HetcclError:
+            pass
+        answers = {int(path.name): json.loads(path.read_text()) for path in Path(folder).iterdir()}
+    return [answers.get(number, {"rank": number, "error": silence}) for number in job.ranks]
+
+
 def _run_rank(job: Job, check: Callable[[checks.Rank], object], number: int) -> Outcome:
-    os.environ.update(job.ranks[number])
+    os.environ.update(job.ranks[number], HETCCL_COMPRESS="none")
     torch.set_num_threads(1)
     if not os.environ.get("HETCCL_DEBUG"):  # Some checks provoke failures.
         logging.getLogger("hetccl").setLevel(logging.CRITICAL)
@@ -64,9 +81,12 @@ def _run_rank(job: Job, check: Callable[[checks.Rank], object], number: int) -> 
     outcome: Outcome = {"rank": number}
     try:
         details = check(checks.Rank(store, number, job.size, gather, job.timeout, job.nbytes))
-        outcome["details"] = without_secrets(details)
+        if details:
+            outcome["details"] = without_secrets(details)
         if check is not checks.death:  # This process is killed once it has answered.
             gather("finished", None)
+    except checks.NotApplicableError as error:
+        outcome["skipped"] = str(error)
     except Exception as error:
         outcome["error"] = without_secrets(f"{type(error).__name__}: {error}")
     return outcome

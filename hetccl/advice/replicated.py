@@ -53,7 +53,9 @@ class Replicated:
         name = f"{devices.name} alone, {'sharded' if self._is_sharded else 'with DDP'}"
         lines = self._lines([step], "")
         rate = self._work.tokens / seconds
-        return Estimate(name, rate, step.memory, bottleneck, lines, is_sharded=self._is_sharded, is_alone=True)
+        return Estimate(
+            name, rate, step.memory, bottleneck, lines, is_sharded=self._is_sharded, is_alone=True
+        )
 
     def in_lock_step(
         self, topology: GroupTopology, pool: Sequence[Devices], compress: str
@@ -82,6 +84,8 @@ class Replicated:
             step.rows * devices.size * self._work.length / seconds
             for devices, step, (seconds, _) in zip(pool, steps, paces, strict=True)
         )
+        rows = sum(step.rows * devices.size for devices, step in zip(pool, steps, strict=True))
+        rate *= self._work.batch / rows  # Stand-in rows teach nothing.
         merge = all_reduce_seconds(topology, self._work.model.parameters, "int8")
         sync_every = _LEAST_SYNC_EVERY
         while sync_every * min(paces)[0] < 2 * merge:

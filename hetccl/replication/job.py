@@ -181,9 +181,13 @@ class Job:
     def _close_at_exit(self) -> None:
         self._end(getattr(sys, "last_value", None))
 
+    def _is_open(self) -> bool:
+        """A forked child, such as a DataLoader's worker, has no part in the job."""
+        return not self._is_closed and os.getpid() == self._pid
+
     def _end(self, error: BaseException | None) -> None:
         """Leaves before it saves, so that the others need not wait."""
-        if self._is_closed or os.getpid() != self._pid:
+        if not self._is_open():
             return
         self._is_closed = True
         exits.unregister(self._close_at_exit)

@@ -35,12 +35,13 @@ def split_layers(
     if len(capacities) <= max(map(max, stages)):
         raise UsageError(f"there are only {len(capacities)} capacities; give one for every rank")
     own = _free_memory() if memory is None else float(memory)
-    request = [[*map(float, costs)], sizes, [float(each.speed) for each in capacities]]
+    request = [[*map(float, costs)], sizes, [float(each.speed) for each in capacities], stages]
     answers = all_gather_json([own if own < math.inf else None, request], None)
     for rank, (_, theirs) in enumerate(answers):
         if theirs != answers[0][1]:
             raise UsageError(
-                f"ranks 0 and {rank} differ in costs, capacities or layer_bytes; give all the same"
+                f"ranks 0 and {rank} differ in costs, capacities, layer_bytes or mesh; give all "
+                "the same, and the whole mesh"
             )
     memories = [math.inf if free is None else free for free, _ in answers]
     room = [min(memories[rank] for rank in ranks) for ranks in stages]

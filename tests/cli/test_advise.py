@@ -65,6 +65,11 @@ def test_of_layouts_that_are_about_as_fast_the_plainest_comes_first(tmp_path):
     assert next(iter(layouts(two_hosts(tmp_path, 3200), "--model", "1B"))) == "DDP"
 
 
+def test_devices_that_a_small_batch_leaves_idle_gain_nothing(tmp_path):
+    words = ["--model", "1B", "--batch", 4, "--speed", "nvidia=9000,amd=9000"]
+    assert advise(two_hosts(tmp_path, 400), *words).startswith("The extra nodes do not pay")
+
+
 def test_a_model_that_fits_nowhere_is_told_the_memory_that_would_do(tmp_path):
     words = [two_hosts(tmp_path, 100), "--model", "70B", "--recompute", "--memory"]
     first = advise(*words, "nvidia=40,amd=40").splitlines()[0]

@@ -4,6 +4,7 @@ import json
 import socket
 import time
 
+import pytest
 from support.commands import in_one_job, outcomes
 from support.jobs import patch, ranks_of
 
@@ -39,7 +40,7 @@ def _break_the_hardware():
         """Sticks"""
         time.sleep(600)
 
-    patch(checks, "CHECKS", [checks.ordering, leak, stick, checks.training])
+    patch(checks, "CHECKS", [checks.ordering, leak, stick, checks.compression, checks.training])
     real = Communicator.all_reduce
     patch(
         Communicator,
@@ -54,13 +55,20 @@ def test_a_wrong_sum_an_error_and_a_hang_each_fail_only_their_own_check(tmp_path
     (outcome,) = outcomes(command, {"HETCCL_TOKEN": TOKEN}, prepare=_break_the_hardware)
     assert outcome.returncode == 1 and "stale or wrong" in outcome.stdout, outcome
     found = json.loads(path.read_text())["checks"]
-    assert [each["passed"] for each in found] == [False, False, False, True]
+    assert [each["passed"] for each in found] == [False, False, False, True, True]
+    assert "skip   Sums that cross" in outcome.stdout
     assert found[1]["ranks"][0]["error"] == "OSError: <secret> was refused by <address>:80"
     assert "no answer after 10 s" in found[2]["ranks"][0]["error"]
 
 
-def test_addresses_go_and_pci_addresses_stay():
-    text = "n1 and n10 at [fe80::1]:5, ::ffff:10.0.0.2 or 10.0.0.1. See 0000:3b:00.0, mlx5_0:1"
-    assert without_hosts([text], ["n1", "n10"]) == [
-        "<host 0> and <host 1> at [<address>]:5, <address> or <address>. See 0000:3b:00.0, mlx5_0:1"
-    ]
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        ("n1 and n10.corp.example.com, n2.", "<host 0> and <host 1>, <host 2>."),
+        ("[fe80::1]:5 or fd00::12:29500", "[<address>]:5 or <address>"),
+        ("eth0:10.1.2.3 or 2001:db8:0:1:2:3:4:5.", "eth0:<address> or <address>."),
+        ("0000:3b:00.0, mlx5_0:1, std::bad_alloc", "0000:3b:00.0, mlx5_0:1, std::bad_alloc"),
+    ],
+)
+def test_hosts_and_addresses_are_hidden_and_nothing_else(text, want):
+    assert without_hosts([text], ["n1", "n10", "n2.example.com"]) == [want]

@@ -79,7 +79,9 @@ def test_diagnosis_records(tmp_path):
 def _beside_a_rank_of_that_release(job):
     if job.rank == 1:  # What that release publishes. The rest of its entry has another form.
         patch(peer_info, "publish", lambda _: {"protocol": 3, "version": "0.3.0", "value": []})
-    with pytest.raises(hetccl.MismatchError, match=r"rank 1 has hetccl 0\.3\.0 .* install the same"):
+    with pytest.raises(
+        hetccl.MismatchError, match=r"rank 1 has hetccl 0\.3\.0 .* install the same"
+    ):
         job.comm()
 
 

@@ -67,6 +67,8 @@ def _split_layers(job):
         split_layers(costs, capacities, mesh, layer_bytes=[10] * 12, memory=40)
     with pytest.raises(UsageError, match="ranks 0 and 3 differ"):
         split_layers([1] * (11 if job.rank == 3 else 12), capacities, mesh)
+    with pytest.raises(UsageError, match="the whole mesh"):
+        split_layers(costs, capacities, mesh["pipeline"])
     with pytest.raises(UsageError, match="1 layers for 2 stages"):
         split_layers([1], capacities, mesh)
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import threading
+from functools import partial
 
 import pytest
 import torch
@@ -218,3 +220,72 @@ def _terminated(job, url, folder):
 def test_sigterm_saves_in_mid_merge(url, tmp_path, kind):
     jobs.run("nvidia,amd", _terminated, url if kind == "elastic" else None, tmp_path)
     assert sorted(path.name for path in tmp_path.glob("?/step-*")) == ["step-00000009"] * 2
+
+
+def _saving(job, folder, steps, end="close", **options):
+    """Trains up to that step, and returns the step and the weights with which the job ended."""
+    job.init_torch()
+    optimizer, _ = optimize(net := model())
+    folder /= str(job.rank)
+    replicated = hetccl.replicate(net, optimizer, checkpoint=folder, **options)
+    while replicated.steps < steps:
+        _step(replicated, net, optimizer, job.rank)
+    if end == "drain":
+        replicated.drain()
+        with pytest.raises(Drained):
+            _step(replicated, net, optimizer, job.rank)
+    replicated.close()
+    return replicated.steps, weights_of(net)
+
+
+def test_the_last_checkpoint_has_the_merged_weights_also_at_a_step_that_was_due(tmp_path):
+    run = partial(_saving, sync_every=EVERY, save_every=10)
+    ended = jobs.run("nvidia,amd", run, tmp_path, 20)
+    assert jobs.run("nvidia,amd", run, tmp_path, 20) == ended
+
+
+def test_a_resumed_job_merges_what_the_islands_had_learnt_alone(tmp_path):
+    run = partial(_saving, sync_every=400, outer_lr=1, outer_momentum=0)
+    learnt = [weights for _, weights in jobs.run("nvidia,amd", run, tmp_path, 20, "drain")]
+    (_, merged), _ = jobs.run("nvidia,amd", run, tmp_path, 20)
+    shares = torch.tensor([_rows(0), _rows(1)]).double()
+    assert_close(merged, (shares @ torch.tensor(learnt, dtype=torch.float64) / shares.sum()).tolist())
+
+
+def _interrupted_while_closing(job, folder, how):
+    job.init_torch()
+    optimizer, _ = optimize(net := model())
+    replicated = hetccl.replicate(net, optimizer, sync_every=4, checkpoint=folder / str(job.rank))
+    if job.rank == 1:
+        job.await_signal("closing" if how == "death" else "saved")
+        die()
+    for _ in range(7):
+        _step(replicated, net, optimizer, job.rank)
+    if how == "sigterm":
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    job.signal("closing")
+    with pytest.raises(Drained if how == "sigterm" else hetccl.PeerLostError):
+        replicated.close()
+    job.signal("saved")
+
+
+@pytest.mark.parametrize("how", ["death", "sigterm"])
+def test_an_island_that_waits_for_the_others_to_finish_still_saves(tmp_path, how):
+    jobs.run("nvidia,amd", _interrupted_while_closing, tmp_path, how, may_die=[1])
+    assert [path.name for path in tmp_path.glob("0/step-*")] == ["step-00000007"]
+
+
+def _frozen(job):
+    job.init_torch()
+    mesh = shard_mesh()
+    for do_differ in (False, True):
+        net = model(int(do_differ and job.rank > 1))
+        next(net.parameters()).requires_grad_(False)
+        optimizer, _ = optimize(net := sharded(net, mesh))
+        refusal = pytest.raises(hetccl.MismatchError, match=r"checksum .* of the frozen")
+        with refusal if do_differ else contextlib.nullcontext():
+            hetccl.replicate(net, optimizer, sync_every=4).close()
+
+
+def test_frozen_weights_must_be_equal_whatever_their_shards():
+    jobs.run("nvidia:2,amd:1", _frozen)

@@ -71,7 +71,9 @@ class LocalStepsJob(Job):
             named = self._model.named_parameters()
             weights = {name: island.own_rows(p) for name, p in named if p.requires_grad}
             outer = OuterOptimizer(weights, options.sync_every, *options.outer_rates)
-            checkpoints = self._restore({**saved, **outer.objects()}, island)
+            checkpoints = self._restore(
+                {**saved, **outer.objects(), "hetccl.tokens": outer.tokens}, island
+            )
             # A job that ended in mid-round may have saved it on only some ranks.
             outer.load_state_dict((max(island.gather(outer.rounds)), 0))
             self._join_islands(outer, JobState(saved, local.shard).facts())
@@ -83,7 +85,7 @@ class LocalStepsJob(Job):
         self._copy = _HostCopy({**self._for_newcomers, "hetccl.progress": self._progress})
         state = {**outer.objects(), "hetccl.copy": self._copy}
         lengths = frozenset(each.shape[each.dim] for each in outer.weights)
-        facts = [*facts, *self._local.describe(0, options.facts()).facts]
+        facts = [*facts, *self._local.describe(0, options.facts()).facts, *self._frozen_facts()]
         replica = Replica(island.name, island.shard, lengths, self.steps, facts, on_host=True)
         self._everyone: Members
         if options.store:  # The checkpoints' steps are each island's own, and cannot be compared.
@@ -100,6 +102,15 @@ class LocalStepsJob(Job):
         if not own_rounds or outer.rounds != own_rounds:
             self._rounds.load_merged_weights()
             self._copy.write_back()
+
+    def _frozen_facts(self) -> list[str]:
+        """Frozen weights never cross, so they must be equal already. The sums fit any shards."""
+        frozen = {name: p for name, p in self._model.named_parameters() if not p.requires_grad}
+        words = (self._island.own_rows(p).local.float().numpy().ravel() for p in frozen.values())
+        sums = self._island.add([int(each.view(np.int32).sum(dtype=np.int64)) for each in words])
+        return [
+            f"the checksum {n} of the frozen {name}" for name, n in zip(frozen, sums, strict=True)
+        ]
 
     def _job_name(self) -> str:
         return self._everyone.view.job
@@ -121,11 +132,15 @@ class LocalStepsJob(Job):
         if checkpoints and every and self.steps // every > checkpoints.tried // every:
             checkpoints.save(self._job_name(), self.steps)
 
+    def _end(self, error: BaseException | None) -> None:
+        if error is None and self._is_open():
+            with self._ending_on_error():
+                self._rounds.finish(lambda: self._members.is_draining)
+        super()._end(error)
+
     def _leave(self, error: BaseException | None) -> None:
         try:
-            if error is None:
-                self._rounds.finish()
-            else:
+            if error is not None:
                 self._everyone.interrupt(error)
                 self._rounds.wait()
             if isinstance(error, Drained):

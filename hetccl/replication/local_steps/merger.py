@@ -39,7 +39,7 @@ class Offer(NamedTuple):
 class Merged(NamedTuple):
     """The outcome of a round."""
 
-    indices: Sequence[int]
+    fragment: int
     corrections: Sequence[Tensor]
     """What to add to this rank's rows. Their progress since the round began stays."""
     relative_speed: float
@@ -88,7 +88,8 @@ class Merger:
 
     def _merge(self, rows: Sequence[Tensor], offer: Offer) -> Merged:
         outer = self._outer
-        indices = outer.fragments[outer.fragment]
+        fragment = outer.fragment
+        indices = outer.fragments[fragment]
         weights = [outer.weights[index] for index in indices]
         changes = [own - weight.local for own, weight in zip(rows, weights, strict=True)]
 
@@ -120,4 +121,4 @@ class Merger:
         outer.closing_rounds = outer.closing_rounds + 1 if are_all_closing else 0
         corrections = [weight.local - own for own, weight in zip(rows, weights, strict=True)]
         fastest = max(each.speed for each in offers)
-        return Merged(indices, corrections, offer.speed / fastest if offer.speed else 1.0)
+        return Merged(fragment, corrections, offer.speed / fastest if offer.speed else 1.0)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ class OuterOptimizer:
         self.rounds = 0
         self.closing_rounds = 0
         """How many rounds in a row have found every island finished."""
+        self.tokens = np.zeros(_MAX_FRAGMENTS)
+        """By fragment, those that this island has trained on, and that are not merged yet."""
         self._names = list(weights)
         self._momenta = [each.like(torch.zeros_like(each.local)) for each in self.weights]
         self._sync_every, self._lr, self._momentum = sync_every, lr, momentum
@@ -48,7 +51,7 @@ class OuterOptimizer:
             self.weights[index].local.add_((momentum * self._momentum).add_(change).mul_(self._lr))
 
     def objects(self) -> dict[str, Any]:
-        """Its part of a job's state."""
+        """What all islands have in common."""
         state: dict[str, Any] = {"hetccl.outer": self}
         for name, weight, momentum in zip(self._names, self.weights, self._momenta, strict=True):
             state |= {f"hetccl.merged.{name}": weight, f"hetccl.momentum.{name}": momentum}

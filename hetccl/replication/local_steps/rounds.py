@@ -9,7 +9,7 @@ from enum import StrEnum
 import torch
 from torch import Tensor, nn
 
-from hetccl.elastic.session import LeftOutError
+from hetccl.elastic.session import Drained, LeftOutError
 from hetccl.elastic.state import local_part
 from hetccl.engine.errors import PeerLostError
 from hetccl.replication.local_steps.island import IslandRanks
@@ -17,6 +17,7 @@ from hetccl.replication.local_steps.merger import Merged, Merger, Offer
 from hetccl.replication.local_steps.outer import OuterOptimizer
 
 _log = logging.getLogger("hetccl")
+_DRAIN_POLL_SECONDS = 0.2
 
 
 class _Status(StrEnum):
@@ -45,25 +46,29 @@ class Rounds:
         self._merger, self._between_rounds = merger, between_rounds
         self._task: futures.Future[Merged | None] | None = None
         self.has_failed = False
-        self._tokens: list[float]
-        """By fragment, those since its last round."""
         self._steps: int
-        """Those since the last round began."""
+        self._tokens: float
+        """Both are those since the last round began."""
         self._start_afresh()
 
     def count(self, tokens: float) -> None:
         """Notes a step that the optimizer has taken."""
         self._steps += 1
-        self._tokens = [each + tokens for each in self._tokens]
+        self._tokens += tokens
+        self._outer.tokens += tokens
 
     def advance(self) -> None:
         if self._take_result() and self._steps >= self._steps_due:
+            self._between_rounds()
             self._begin(is_closing=False)
 
-    def finish(self) -> None:
+    def finish(self, is_draining: Callable[[], bool]) -> None:
         """Takes part until every island has finished, and ends with the merged weights."""
         while True:
-            self.wait()
+            if self._task:
+                futures.wait([self._task], _DRAIN_POLL_SECONDS)
+            if self._island.on_any_shard(is_draining()):
+                raise Drained
             if self._take_result():
                 if self._outer.closing_rounds >= len(self._outer.fragments):
                     return self.load_merged_weights()
@@ -81,13 +86,13 @@ class Rounds:
 
     @torch.no_grad()
     def load_merged_weights(self) -> None:
+        self._outer.tokens[:] = 0
         for indices in self._outer.fragments:
             rows = [self._outer.weights[index].local for index in indices]
             self._update(indices, rows, Tensor.copy_)
 
     def _start_afresh(self) -> None:
-        self._tokens = [0.0] * len(self._outer.fragments)
-        self._steps, self._began = 0, time.monotonic()
+        self._steps, self._tokens, self._began = 0, 0.0, time.monotonic()
         self._steps_due = 0  # The others may be waiting for this island's first offer.
 
     def _status(self) -> _Status:
@@ -127,18 +132,20 @@ class Rounds:
             self.load_merged_weights()
             self._start_afresh()
             return
-        self._update(merged.indices, merged.corrections, Tensor.add_)
+        self._update(self._outer.fragments[merged.fragment], merged.corrections, Tensor.add_)
+        self._outer.tokens[merged.fragment] = self._tokens
         steps = self._outer.steps_before_next_round()
         self._steps_due = max(1, round(steps * merged.relative_speed))
 
     def _begin(self, is_closing: bool) -> None:
-        self._between_rounds()
         fragment, now = self._outer.fragment, time.monotonic()
         speed = 0 if is_closing else self._steps / (now - self._began)
-        offer = Offer(self._tokens[fragment], self._island.gather(speed)[0], is_closing)
+        offer = Offer(
+            float(self._outer.tokens[fragment]), self._island.gather(speed)[0], is_closing
+        )
         parameters = (self._parameters[index] for index in self._outer.fragments[fragment])
         rows = [self._island.own_rows(parameter).local for parameter in parameters]
-        self._tokens[fragment], self._steps, self._began = 0.0, 0, now
+        self._steps, self._tokens, self._began = 0, 0.0, now
         self._task = self._merger.merge(rows, offer)
 
     def _update(
