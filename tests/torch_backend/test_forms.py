@@ -82,11 +82,12 @@ def functional_forms(rank):
     assert_close(wait(OPS.reduce_scatter_tensor(x, "sum", SIZE, name)), mine)
     shuffled = torch.cat([block(source).chunk(SIZE)[rank] for source in range(SIZE)])
     assert_close(wait(OPS.all_to_all_single(x, [2] * SIZE, [2] * SIZE, name)), shuffled)
+    dist.all_gather_object(have_p2p_ops := [None] * SIZE, hasattr(OPS, "batch_p2p_ops"))
     # Gloo's groups must keep working beside ours.
     for group in (name, dist.new_group(backend="gloo").group_name):
         wait(OPS.all_gather_into_tensor_out(x, SIZE, group, out=(out := torch.zeros(18))))
         assert_close(out, joined())
-        if hasattr(OPS, "batch_p2p_ops"):
+        if all(have_p2p_ops):  # The ranks may differ in their version of torch.
             peers, out = [(rank - 1) % SIZE, (rank + 1) % SIZE], torch.zeros(6)
             got, sent = OPS.batch_p2p_ops(["irecv", "isend"], peers, [4, 4], [out, x], group)
             assert_close((wait(got), wait(sent)), (block(peers[0]), torch.zeros(0)))
