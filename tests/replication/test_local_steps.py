@@ -249,7 +249,9 @@ def test_a_resumed_job_merges_what_the_islands_had_learnt_alone(tmp_path):
     learnt = [weights for _, weights in jobs.run("nvidia,amd", run, tmp_path, 20, "drain")]
     (_, merged), _ = jobs.run("nvidia,amd", run, tmp_path, 20)
     shares = torch.tensor([_rows(0), _rows(1)]).double()
-    assert_close(merged, (shares @ torch.tensor(learnt, dtype=torch.float64) / shares.sum()).tolist())
+    assert_close(
+        merged, (shares @ torch.tensor(learnt, dtype=torch.float64) / shares.sum()).tolist()
+    )
 
 
 def _interrupted_while_closing(job, folder, how):
