@@ -1,9 +1,13 @@
 import os
+import signal
 
 import pytest
 from harness.hosts import hosts
 
 pytest.register_assert_rewrite("support.definitions")
+
+# A shell's background job ignores SIGINT. The commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def _elastic(job, url):
         assert group.counters()["collectives"]["all_reduce"]["bytes"] == 40
         job.meet("reduced")
         if group.id == 1:
-            assert re.search(r"^all_reduce +2 +0 +80 bytes", command("status", url)[1], re.M)
+            assert re.search(r"^all_reduce +2 +0 +80 B\b", command("status", url)[1], re.M)
             while (found := diagnose(url, "--patience", 0))[0] == "healthy":
                 pass  # Until the other has come to its call.
             assert found[:2] == ("absent", [1]) and "MainThread:" in found[2], found
