@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
@@ -262,14 +263,18 @@ def test_a_link_that_is_first_needed_during_an_outage_waits_for_its_end(two_host
     run(job_of("cpu:4"), _first_use, two_hosts)
 
 
-def _exit_during_outage(job, hosts):
+def _exit_during_outage(job, hosts, rule, pauses):
     comm = join(job, hosts)
     if job.rank:
         job.await_signal("broken")
         comm.send(np.arange(5), 0)
+        if pauses:  # As on a host that is short of memory.
+            subprocess.Popen(
+                ["sh", "-c", "sleep 0.1; kill -STOP $PPID; sleep 1.5; kill -CONT $PPID"]
+            )
         job.signal("sent")
         return process._shut_down()  # As at a normal exit.
-    with hosts[0].filtering("rail0", RESET):
+    with hosts[0].filtering("rail0", rule):
         job.signal("broken")
         job.await_signal("sent")
         until(lambda: rails()[0].state is RailStatus.DOWN)
@@ -277,6 +282,7 @@ def _exit_during_outage(job, hosts):
     assert x.tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_rank_that_exits_during_an_outage_still_delivers(two_hosts):
+@pytest.mark.parametrize(("rule", "pauses"), [(RESET, True), ("drop", False)])
+def test_a_rank_that_exits_during_an_outage_still_delivers(two_hosts, rule, pauses):
     lay_rails(two_hosts, [1000])
-    run(job_of("cpu:2"), _exit_during_outage, two_hosts)
+    run(job_of("cpu:2"), _exit_during_outage, two_hosts, rule, pauses)

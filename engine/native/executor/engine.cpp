@@ -289,15 +289,9 @@ void Engine::stop(Clock::duration outage) {
   auto delivered = [&] {
     return std::ranges::all_of(links_, [](const auto& entry) { return entry.second->delivered(); });
   };
-  auto is_reconnecting = [](const auto& entry) {
-    return entry.second->has_fault() && !entry.second->delivered();
-  };
-  const auto start = Clock::now();
-  for (auto since = start; !delivered() && Clock::now() < since + 1s;) {
-    if (std::ranges::any_of(links_, is_reconnecting))
-      since = std::min(Clock::now(), start + outage);
-    drive(lock, delivered, 0s, 1ms);
-  }
+  // This waits whether or not a rail is known to be down, since silence takes a while to notice.
+  const auto deadline = Clock::now() + outage + 1s;
+  while (!delivered() && Clock::now() < deadline) drive(lock, delivered, 0s, 1ms);
 }
 
 }  // namespace hetccl

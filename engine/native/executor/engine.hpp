@@ -58,7 +58,7 @@ class Engine final : EngineContext {
   // Submits and then waits.
   void run(Group& group, const std::shared_ptr<Operation>& operation, Clock::duration max_wait);
 
-  // Gives the last frames a moment to be delivered, or up to `outage` while a rail is broken.
+  // Waits until the last frames are delivered, for at most `outage` and a second.
   void stop(Clock::duration outage = {});
 
  private:

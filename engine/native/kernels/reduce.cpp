@@ -46,7 +46,7 @@ void copy_bytes(void* dst, const void* src, size_t nbytes, [[maybe_unused]] bool
     return copy(static_cast<char*>(dst), static_cast<const char*>(src), nbytes);
   }
 #endif
-  std::memcpy(dst, src, nbytes);
+  if (nbytes) std::memcpy(dst, src, nbytes);  // An empty array may have no address.
 }
 
 void reduce(const Reduction& how, void* dst, const void* const* sources, size_t count,

@@ -100,7 +100,6 @@ class Link final : public Transport::Owner {
   // Whether the frames up to a position would arrive even if this process exited now.
   bool flushed(uint64_t position) const { return control_.flushed(position); }
   bool delivered() const { return breaking() || control_.delivered(); }
-  bool has_fault() const { return rail_set_.has_fault(); }
   bool awaited_by(uint64_t group) const;
   bool offers(const Key& key) const { return offers_.contains(key); }
 

@@ -63,10 +63,6 @@ bool RailSet::all_ended() const {
   });
 }
 
-bool RailSet::has_fault() const {
-  return std::ranges::any_of(rails_, [](const RailState& rail) { return !rail.fault.empty(); });
-}
-
 std::vector<Watched*> RailSet::watched() const {
   std::vector<Watched*> all;
   for (const Connections& each : connections_)

@@ -30,7 +30,6 @@ class RailSet {
   // otherwise carry a lifeline's orderly end, which the peer takes for this process's death.
   void abandon_failed();
   bool all_ended() const;
-  bool has_fault() const;
 
   std::vector<RailState>& rails() { return rails_; }
   std::vector<Watched*> watched() const;
