@@ -9,8 +9,11 @@ import psutil
 from support.definitions import FOLDS, data
 from support.jobs import run
 
+from hetccl.core.plan_cache import MAX_CACHED
+
 CALLS = int(os.environ.get("SOAK_CALLS", 1_000_000))
 ROUNDS = 100
+WARM_UP_GROUPS = 400  # The planner's caches remember about this many that have closed.
 LAYOUT = "cpu:2,nvidia:2,amd:1@other"  # The last is reached over TCP.
 # Each group's members, and its share of the calls.
 GROUPS = {
@@ -34,10 +37,16 @@ class Member:
     def __init__(self, comm, seed, inputs):
         self.comm, self.random, self.inputs = comm, random.Random(seed), inputs
 
-    def call(self):
+    def fill_plan_caches(self):
+        """Calls of a new size are so rare that they would take many millions to do this."""
+        for kind in ("all_reduce", "all_to_all", "send"):
+            for _ in range(MAX_CACHED):
+                self.call([kind], new_size_odds=1)
+
+    def call(self, kinds=KINDS, new_size_odds=200):
         comm, choice, below = self.comm, self.random.choice, self.random.randrange
-        kind, root, op = choice(KINDS), below(comm.size), choice(("sum", "max"))
-        count = choice(COUNTS) if below(200) else below(1, LARGEST)  # That one needs a new plan.
+        kind, root, op = choice(kinds), below(comm.size), choice(("sum", "max"))
+        count = choice(COUNTS) if below(new_size_odds) else below(1, LARGEST)
         rows = self.inputs[choice(TYPES)][: comm.size, below(SHIFTS) :]
         blocks = rows[:, : comm.size * count].reshape(comm.size, comm.size, count)
         firsts, ours, is_root = blocks[:, 0], blocks[:, comm.rank], comm.rank == root
@@ -86,13 +95,22 @@ def _soak(job):
         for name, (ranks, share) in GROUPS.items()
         if (comm := world.subgroup(ranks))
     ]
+
+    def use_a_passing_group(seed):
+        with world.subgroup(range(job.size)) as passing:
+            Member(passing, seed, inputs).call()
+
+    for member, _ in members:
+        member.fill_plan_caches()
+    for seed in range(WARM_UP_GROUPS):
+        use_a_passing_group(ROUNDS + seed)
+    gc.collect()
     gc.freeze()
     for seed in range(ROUNDS):
         for member, calls in members:
             for _ in range(calls):
                 member.call()
-        with world.subgroup(range(job.size)) as passing:
-            Member(passing, seed, inputs).call()
+        use_a_passing_group(seed)
         gc.collect()
         world.barrier()
         readings.append((me.memory_info().rss, me.num_fds(), me.num_threads()))
@@ -103,7 +121,7 @@ def _soak(job):
 
 
 def test_soak():
-    """Pools and caches have the first half to fill."""
+    """The allocators have the first half to settle."""
     settled = [readings[ROUNDS // 2 :] for readings in run(LAYOUT, _soak, deadline=7200)]
     for rank, (rss, fds, threads) in enumerate(readings.T for readings in settled):
         mebibytes = " ".join(f"{each / 2**20:.1f}" for each in (*rss[::10], rss[-1]))
