@@ -107,6 +107,6 @@ def test_the_odd_rank_is_named_and_any_rank_can_be_the_source():
 @pytest.mark.parametrize("other", [1, 1000, drift._CHUNK, 2 * drift._CHUNK])
 def test_changes_that_cancel_in_a_sum_are_seen(other):
     x = torch.ones(2 * drift._CHUNK + 1)
-    before = drift._checksum(x)
+    before = drift.checksum(x)
     x.view(torch.int32)[[0, other]] += torch.tensor([1, -1], dtype=torch.int32)
-    assert drift._checksum(x) != before
+    assert drift.checksum(x) != before
