@@ -136,7 +136,9 @@ def test_a_spare_ends_with_its_job():
 
 def test_joining_and_draining_never_cost_a_retry():
     for seed in range(100):
-        world = _run(random_scenario(seed, ("join", "drain")))
+        scenario = random_scenario(seed, ("join", "drain"))
+        rules = scenario.rules._replace(straggler=None)  # Or one slow message could cost a retry.
+        world = _run(scenario._replace(rules=rules))
         assert max(world.runs.values(), default=1) == 1
 
 
