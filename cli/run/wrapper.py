@@ -13,6 +13,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 from typing import Any
 
 SPEC_VARIABLE = "HETCCL_RUN_SPEC"
@@ -38,7 +39,7 @@ class _Rank:
     def __init__(self, spec: dict[str, Any]) -> None:
         own = spec["ranks"][int(os.environ.get("LOCAL_RANK", 0)) if spec["torchrun"] else 0]
         self._number = own["rank"]
-        self._was_terminated = False
+        self._was_terminated = self._has_asked_group = False
         self._process: subprocess.Popen[bytes] | None = None
         signal.signal(signal.SIGTERM, self._terminate)
         self._command, self._environment = spec["command"], os.environ | own["environment"]
@@ -61,14 +62,13 @@ class _Rank:
         pipes.register(1, 0)  # This reports an error once the agent has gone.
         for fd in streams:
             pipes.register(fd, select.POLLIN)
+        waiter = threading.Thread(target=self._wait, args=(process,), daemon=True)
+        waiter.start()
         try:
-            while process.poll() is None:
+            while waiter.is_alive():
                 self._relay(pipes, streams, _POLL_MILLISECONDS if streams else 1)
-            if self._was_terminated:  # A shell dies of SIGTERM without passing it on.
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGTERM)
-                    while streams:  # Whoever has sent it ends this wait, with SIGKILL.
-                        self._relay(pipes, streams, _POLL_MILLISECONDS)
+            while self._has_asked_group and streams:  # The sender of SIGTERM ends this by SIGKILL.
+                self._relay(pipes, streams, _POLL_MILLISECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -80,6 +80,15 @@ class _Rank:
         if self._was_terminated:  # A failure would make torchrun cut the others' grace short.
             return 0
         return 128 - status if status < 0 else status
+
+    def _wait(self, process: "subprocess.Popen[bytes]") -> None:
+        """This has a thread of its own, since relaying blocks while nobody reads the output."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        process.wait()
+        if self._was_terminated:  # A shell dies of SIGTERM without passing it on.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+                self._has_asked_group = True
 
     def _relay(self, pipes: select.poll, streams: dict[int, int], milliseconds: int) -> bool:
         ready = pipes.poll(milliseconds)
@@ -99,9 +108,9 @@ class _Rank:
     def _terminate(self, *_: object) -> None:
         """The agent and torchrun may both send it, and a script may take a second one to mean
         that it should not save its state."""
-        if not self._was_terminated and self._process:
+        is_first, self._was_terminated = not self._was_terminated, True
+        if is_first and self._process:
             self._process.terminate()
-        self._was_terminated = True
 
 
 if __name__ == "__main__":

@@ -176,17 +176,17 @@ def test_ctrl_c_asks_and_a_second_one_kills_even_a_daemon(cluster, job):
 
 def test_a_script_under_a_shell_gets_its_grace_even_while_nobody_reads(cluster, tmp_path):
     (tmp_path / "save.py").write_text(
-        "import signal, threading, time\n"
+        "import os, select, signal, time\n"
         "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), open('saved', 'w')))\n"
-        "print('running', flush=True)\n"
-        "threading.Thread(target=lambda: [print('x' * 999) for _ in range(10**9)]).start()\n"
-        "signal.pause()\n"
+        "while select.select([], [1], [], 1)[1]: os.write(1, b'x' * 999 + b'\\n')\n"
+        "open('blocked', 'w')\n"
+        "while True: time.sleep(0.1)\n"
     )
     command = ["hetccl", "run", "--hosts", "nv01", "--elastic", "--no-python", "bash", "-c"]
     with cluster.start("login", [*command, "python save.py; true"], cwd=tmp_path, **PIPES) as run:
-        read_until(run.stdout, "running")
-        run.terminate()
         try:
+            until((tmp_path / "blocked").exists)
+            run.terminate()
             until((tmp_path / "saved").exists)
         finally:
             run.kill()
