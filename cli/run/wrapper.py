@@ -39,7 +39,7 @@ class _Rank:
     def __init__(self, spec: dict[str, Any]) -> None:
         own = spec["ranks"][int(os.environ.get("LOCAL_RANK", 0)) if spec["torchrun"] else 0]
         self._number = own["rank"]
-        self._was_terminated = self._has_asked_group = False
+        self._was_terminated = self._has_signalled_children = False
         self._process: subprocess.Popen[bytes] | None = None
         signal.signal(signal.SIGTERM, self._terminate)
         self._command, self._environment = spec["command"], os.environ | own["environment"]
@@ -67,7 +67,8 @@ class _Rank:
         try:
             while waiter.is_alive():
                 self._relay(pipes, streams, _POLL_MILLISECONDS if streams else 1)
-            while self._has_asked_group and streams:  # The sender of SIGTERM ends this by SIGKILL.
+            # Whoever has sent SIGTERM ends this wait, with SIGKILL.
+            while self._has_signalled_children and streams:
                 self._relay(pipes, streams, _POLL_MILLISECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -88,7 +89,7 @@ class _Rank:
         if self._was_terminated:  # A shell dies of SIGTERM without passing it on.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
-                self._has_asked_group = True
+                self._has_signalled_children = True
 
     def _relay(self, pipes: select.poll, streams: dict[int, int], milliseconds: int) -> bool:
         ready = pipes.poll(milliseconds)

@@ -47,7 +47,7 @@ def run_checks(job: Job) -> Iterator[dict[str, Any]]:
             "check": check.__name__,
             "claim": inspect.getdoc(check),
             "passed": not any("error" in each for each in outcomes),
-            "ranks": [each for each in outcomes if len(each) > 1],
+            "ranks": [each for each in outcomes if each.keys() != {"rank"}],
         }
 
 

@@ -85,7 +85,7 @@ class Replicated:
             for devices, step, (seconds, _) in zip(pool, steps, paces, strict=True)
         )
         rows = sum(step.rows * devices.size for devices, step in zip(pool, steps, strict=True))
-        rate *= self._work.batch / rows  # Stand-in rows teach nothing.
+        rate *= self._work.batch / rows  # Rows that only pad the batch do not count.
         merge = all_reduce_seconds(topology, self._work.model.parameters, "int8")
         sync_every = _LEAST_SYNC_EVERY
         while sync_every * min(paces)[0] < 2 * merge:
