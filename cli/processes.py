@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -27,6 +27,9 @@ class ForkedChild:
     The child ignores Ctrl-C, which is for the parent to handle. It has one extra thread, which
     watches the parent, so a stopped child exits only once it is continued. It may start
     `multiprocessing` children of its own only with `may_fork`.
+
+    The parent must have no thread at work, since the child inherits its locks. A `TCPStore` that it
+    serves is such a thread: that takes glibc's resolver lock for each client.
     """
 
     def __init__(self, function: Callable[[], object], may_fork: bool = False) -> None:
@@ -97,6 +100,15 @@ def in_children(
     If any fails, the error that is nearest to the cause is raised. If `seconds` pass with no
     result, `DeadlineError` is.
     """
+    with kept_children(jobs, seconds) as results:
+        return results
+
+
+@contextlib.contextmanager
+def kept_children(
+    jobs: Sequence[Callable[[], _Result]], seconds: float | None = None
+) -> Iterator[list[_Result]]:
+    """Like `in_children`, but the children and their threads live until the block is left."""
     pipes: dict[Any, int] = {}
     with contextlib.ExitStack() as cleanup:
         for index, job in enumerate(jobs):
@@ -105,27 +117,31 @@ def in_children(
             cleanup.callback(child.kill)
             writer.close()
             pipes[cleanup.enter_context(reader)] = index
-        results: dict[int, _Result] = {}
-        errors: list[HetcclError] = []
-        while pipes:
-            ready = wait(list(pipes), _ERROR_GRACE_SECONDS if errors else seconds)
-            if not ready:
-                break
-            for pipe in ready:
-                index = pipes.pop(pipe)
-                try:
-                    outcome = cast(Connection, pipe).recv()
-                except EOFError:
-                    outcome = HetcclError(f"rank {index} was killed; it may have run out of memory")
-                if isinstance(outcome, HetcclError):
-                    errors.append(outcome)
-                results[index] = outcome
+        yield _receive_results(pipes, seconds)
+
+
+def _receive_results(pipes: dict[Any, int], seconds: float | None) -> list[Any]:
+    results: dict[int, Any] = {}
+    errors: list[HetcclError] = []
+    while pipes:
+        ready = wait(list(pipes), _ERROR_GRACE_SECONDS if errors else seconds)
+        if not ready:
+            break
+        for pipe in ready:
+            index = pipes.pop(pipe)
+            try:
+                outcome = cast(Connection, pipe).recv()
+            except EOFError:
+                outcome = HetcclError(f"rank {index} was killed; it may have run out of memory")
+            if isinstance(outcome, HetcclError):
+                errors.append(outcome)
+            results[index] = outcome
     if errors:
         causes = [error for error in errors if not isinstance(error, PeerLostError)]
         raise (causes or errors)[0]
     if pipes:
         raise DeadlineError(f"no answer after {seconds:g} s; a driver may be stuck, or raise -T")
-    return [results[index] for index in range(len(jobs))]
+    return [results[index] for index in range(len(results))]
 
 
 def _child_main(function: Callable[[], object]) -> None:

@@ -1,10 +1,8 @@
 """The arguments and the output of `hetccl selftest`."""
 
-import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -17,14 +15,13 @@ from hetccl.bootstrap import launchers
 from hetccl.cli import processes, rank_layout
 from hetccl.cli.bench.command import EMULATE_HELP, VENDORS_HELP, require_writable
 from hetccl.cli.bench.sweep import parse_bytes
-from hetccl.cli.ranks import gatherer
 from hetccl.cli.selftest.privacy import without_hosts
-from hetccl.engine.errors import PeerLostError, UsageError
+from hetccl.engine.errors import UsageError
 from hetccl.engine.failures import name_ranks
 from hetccl.vendors import builds
 
 if TYPE_CHECKING:
-    from hetccl.cli.selftest.runner import Job
+    from hetccl.cli.selftest.jobs import Job
 
 VERSION = 1
 _TIMEOUT_HELP = "The seconds after which a check counts as stuck."
@@ -46,11 +43,14 @@ def selftest(
     if emulate is None and settings.flag("HETCCL_EMULATE"):
         emulate = True
     nbytes = parse_bytes("--size", size)
-    if (launchers.place_among_others() or (0, 1))[0] == 0:
+    place = launchers.place_among_others()
+    if not place or place[0] == 0:
         require_writable("--output", output)
+    from hetccl.cli.selftest.jobs import launched_job, local_job
     from hetccl.cli.selftest.runner import run_checks
 
-    with _job(requests, emulate, timeout, nbytes) as job:
+    start = launched_job if place else local_job
+    with start(requests, emulate, timeout, nbytes) as job:
         if job.size < 2:
             raise UsageError("it needs two ranks; add a host, or give --vendors such as nvidia,cpu")
         hosts = job.gather("hosts", [settings.host_name(), socket.gethostname()])
@@ -62,38 +62,7 @@ def selftest(
                 _print_result(result)
         if 0 in job.ranks:
             _write_report(output, results, [name for names in hosts for name in names], emulated)
-        with contextlib.suppress(PeerLostError):  # torchrun ends every rank when one fails.
-            job.gather("written", None)
     return 0 if all(result["passed"] for result in results) else 1
-
-
-@contextlib.contextmanager
-def _job(
-    requests: list[rank_layout.VendorRequest] | None,
-    emulate: bool | None,
-    timeout: float,
-    nbytes: int,
-) -> Iterator["Job"]:
-    """Serves or joins the store. It asks no driver itself, since the ranks are forked from it."""
-    from torch.distributed import TCPStore
-
-    from hetccl.cli.selftest.runner import Job
-
-    if launchers.place_among_others():
-        store, rank, size = launchers.connect(timeout)
-        (own,) = processes.in_children(
-            [lambda: rank_layout.rank_in_job(requests, rank, size, emulate)], timeout
-        )
-        gather = gatherer(store, "selftest", rank, size, 3 * timeout)
-        yield Job({rank: own}, size, launchers.store_address(), gather, timeout, nbytes)
-        return
-    (devices,) = processes.in_children([rank_layout.count_devices], timeout)
-    ranks = dict(enumerate(rank_layout.local_ranks(requests, devices, emulate)))
-    processes.keep_to_loopback()
-    listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-    host, port = listener.getsockname()
-    store = TCPStore(host, port, None, True, master_listen_fd=listener.detach())
-    yield Job(ranks, len(ranks), (host, port), lambda _, value: [value], timeout, nbytes)
 
 
 def _is_emulated(job: "Job") -> bool:

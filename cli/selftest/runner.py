@@ -1,41 +1,29 @@
 """Runs each check in fresh processes, so that one which hangs or crashes spares the next."""
 
+import contextlib
 import inspect
 import json
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.distributed import PrefixStore, TCPStore
+from torch.distributed import DistError, PrefixStore, TCPStore
 
-from hetccl.bootstrap.rendezvous import Gather
 from hetccl.cli import processes
-from hetccl.cli.rank_layout import Environment
 from hetccl.cli.ranks import gatherer
 from hetccl.cli.selftest import checks
+from hetccl.cli.selftest.jobs import Job
 from hetccl.cli.selftest.privacy import without_secrets
 from hetccl.engine.errors import DeadlineError, HetcclError
 
 Outcome = dict[str, Any]
 """One `rank`, with its `error`, its `details`, or why it `skipped` the check."""
-
-
-class Job(NamedTuple):
-    """The ranks that this command starts, and the job that they are part of."""
-
-    ranks: Mapping[int, Environment]
-    size: int
-    store_address: tuple[str, int]
-    gather: Gather
-    """Among the commands, of which a launcher starts one for each rank."""
-    timeout: float
-    nbytes: int
 
 
 def run_checks(job: Job) -> Iterator[dict[str, Any]]:
@@ -83,10 +71,13 @@ def _run_rank(job: Job, check: Callable[[checks.Rank], object], number: int) -> 
         details = check(checks.Rank(store, number, job.size, gather, job.timeout, job.nbytes))
         if details:
             outcome["details"] = without_secrets(details)
-        if check is not checks.death:  # This process is killed once it has answered.
-            gather("finished", None)
     except checks.NotApplicableError as error:
         outcome["skipped"] = str(error)
     except Exception as error:
         outcome["error"] = without_secrets(f"{type(error).__name__}: {error}")
+    with contextlib.suppress(DistError):  # A rank that is stuck or lost has an error of its own.
+        store.set(f"finished/{number}", "")
+        # This process is killed once it has answered, and the others may still need it.
+        if "error" not in outcome and check is not checks.death:
+            store.wait([f"finished/{each}" for each in range(job.size)])
     return outcome

@@ -1,9 +1,12 @@
 """`hetccl selftest`."""
 
 import json
+import os
 import socket
 import time
+from functools import partial
 
+import psutil
 import pytest
 from support.commands import in_one_job, outcomes
 from support.jobs import patch, ranks_of
@@ -59,6 +62,54 @@ def test_a_wrong_sum_an_error_and_a_hang_each_fail_only_their_own_check(tmp_path
     assert "skip   Sums that cross" in outcome.stdout
     assert found[1]["ranks"][0]["error"] == "OSError: <secret> was refused by <address>:80"
     assert "no answer after 10 s" in found[2]["ranks"][0]["error"]
+
+
+def _fail_on_rank_1():
+    def fail(rank):
+        """Fails"""
+        if rank.number == 1:
+            raise OSError("a bad cable")
+
+    patch(checks, "CHECKS", [fail])
+
+
+@pytest.mark.parametrize("launched", [False, True])
+def test_only_the_rank_that_fails_a_check_is_blamed(tmp_path, launched):
+    path = tmp_path / "report.json"
+    ranks, vendors = (in_one_job([{}, {}]), "") if launched else ([{}], "--vendors cpu:2")
+    ended = outcomes(f"selftest {vendors} -T 10 --output {path}", *ranks, prepare=_fail_on_rank_1)
+    assert [(each.returncode, each.stderr) for each in ended] == [(1, "")] * len(ranks)
+    (found,) = json.loads(path.read_text())["checks"]
+    assert found["ranks"] == [{"rank": 1, "error": "OSError: a bad cable"}]
+
+
+def _log_new_threads_at_each_fork(path):
+    def log():
+        with path.open("a") as file:
+            print(psutil.Process().num_threads() - before, file=file)
+
+    before = psutil.Process().num_threads()
+    os.register_at_fork(before=log)
+    patch(checks, "CHECKS", [checks.ordering])
+
+
+@pytest.mark.parametrize("launched", [False, True])
+def test_no_thread_runs_while_the_ranks_are_forked(tmp_path, launched):
+    """A store's thread takes glibc's resolver lock, and a child that inherits it held hangs."""
+    log = tmp_path / "threads"
+    ranks, vendors = (in_one_job([{}, {}]), "") if launched else ([{}], "--vendors cpu:2")
+    command = f"selftest {vendors} --output {tmp_path / 'report.json'}"
+    ended = outcomes(command, *ranks, prepare=partial(_log_new_threads_at_each_fork, log))
+    assert [each.returncode for each in ended] == [0] * len(ranks), ended
+    assert max(map(int, log.read_text().split())) <= 0
+
+
+def test_a_port_that_is_taken_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        rank = in_one_job([{}, {}])[0] | {"MASTER_PORT": port}
+        (outcome,) = outcomes(f"selftest -T 5 --output {tmp_path / 'report.json'}", rank)
+    assert outcome.returncode and f"cannot serve the store at 127.0.0.1:{port}" in outcome.stderr
 
 
 @pytest.mark.parametrize(
