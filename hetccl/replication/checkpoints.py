@@ -67,10 +67,14 @@ class Checkpoints:
             )
             self._writer.start()
 
-    def save_last(self, job: str, step: int) -> None:
-        """Returns once the step is on disk, or is another replica's to write. A failure raises."""
+    def save_last(self, job: str, step: int, again: bool = False) -> None:
+        """Returns once the step is on disk, or is another replica's to write. A failure raises.
+
+        With `again`, it takes the place of the checkpoint that this job has saved at that step.
+        """
         self.wait()
-        if (self._failure or step != self.tried) and (write := self._prepare(job, step)):
+        is_due = again or self._failure or step != self.tried
+        if is_due and (write := self._prepare(f"{job}, again" if again else job, step)):
             self._write(*write)
         if self._failure:
             raise HetcclError(self._failure)
@@ -141,7 +145,7 @@ class Checkpoints:
             return
         _sync(complete)
         path = self._path(step)
-        if path.exists():  # It is damaged, or of another run.
+        if path.exists():  # It is damaged, outdated, or of another run.
             aside = path.rename(path.with_name(f"{path.name}.replaced-{secrets.token_hex(4)}"))
             _log.warning("there was already a checkpoint of step %d; it is now %s", step, aside)
         complete.rename(path)

@@ -200,9 +200,12 @@ class Job:
             finally:
                 self._leave(error)
             if checkpoints and may_save:
-                checkpoints.save_last(self._job_name(), self.steps)
+                self._save_last(checkpoints, error)
             elif checkpoints:
                 checkpoints.wait()
+
+    def _save_last(self, checkpoints: Checkpoints, error: BaseException | None) -> None:
+        checkpoints.save_last(self._job_name(), self.steps)
 
     def _leave(self, error: BaseException | None) -> None:
         self._members.leave(error)

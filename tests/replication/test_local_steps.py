@@ -244,6 +244,26 @@ def test_the_last_checkpoint_has_the_merged_weights_also_at_a_step_that_was_due(
     assert jobs.run("nvidia,amd", run, tmp_path, 20) == ended
 
 
+def _ending_with_a_backward(job, folder):
+    job.init_torch()
+    optimizer, _ = optimize(net := model())
+    options = {"checkpoint": folder / str(job.rank), "sync_every": FRAGMENTS, "save_every": 1}
+    with hetccl.replicate(net, optimizer, **options) as replicated:
+        restored = weights_of(net)
+        while replicated.steps < 6:
+            _step(replicated, net, optimizer, job.rank)
+            replicated._rounds.wait()
+            if replicated.steps == 6:
+                loss_of(net, batch(job.rank, 6, 2)).backward()
+    return restored, weights_of(net)
+
+
+def test_the_last_checkpoint_has_the_merged_weights_after_a_backward_that_saved(tmp_path):
+    ended = [weights for _, weights in jobs.run("nvidia,amd", _ending_with_a_backward, tmp_path)]
+    restored = [weights for weights, _ in jobs.run("nvidia,amd", _ending_with_a_backward, tmp_path)]
+    assert restored == ended
+
+
 def test_a_resumed_job_merges_what_the_islands_had_learnt_alone(tmp_path):
     run = partial(_saving, sync_every=400, outer_lr=1, outer_momentum=0)
     learnt = [weights for _, weights in jobs.run("nvidia,amd", run, tmp_path, 20, "drain")]
@@ -280,12 +300,13 @@ def test_an_island_that_waits_for_the_others_to_finish_still_saves(tmp_path, how
 def _frozen(job):
     job.init_torch()
     mesh = shard_mesh()
-    for do_differ in (False, True):
-        net = model(int(do_differ and job.rank > 1))
-        next(net.parameters()).requires_grad_(False)
+    for change in (None, torch.neg, torch.flipud, torch.fliplr):
+        weight = next((net := model()).parameters()).requires_grad_(False)
+        if change and job.rank > 1:
+            weight.copy_(change(weight))
         optimizer, _ = optimize(net := sharded(net, mesh))
         refusal = pytest.raises(hetccl.MismatchError, match=r"checksum .* of the frozen")
-        with refusal if do_differ else contextlib.nullcontext():
+        with refusal if change else contextlib.nullcontext():
             hetccl.replicate(net, optimizer, sync_every=4).close()
 
 

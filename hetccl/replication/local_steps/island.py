@@ -1,5 +1,6 @@
 """The ranks that take their local steps together, and that share out the outer optimizer's rows."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,6 +57,13 @@ class IslandRanks:
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         rows = self._rows_in(local_part(parameter).data).to("cpu", dtype, copy=True)
         return ShardedTensor(rows.contiguous(), parameter.shape or (1,), split_dim(parameter) or 0)
+
+    def checksum_of_own_rows(self, parameter: Tensor) -> int:
+        """The ranks' checksums add up to one that does not depend on how many ranks there are."""
+        own = self.own_rows(parameter)
+        rows = own.local.movedim(own.dim, 0).float().contiguous().numpy()
+        numbers = self.shard.rows(own.shape[own.dim])
+        return sum(zlib.crc32(row, number) for row, number in zip(rows, numbers, strict=True))
 
     def spread(self, rows: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
         """From every rank's rows, makes tensors like this rank's part of each parameter."""

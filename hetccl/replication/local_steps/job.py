@@ -37,6 +37,8 @@ class LocalStepsJob(Job):
                 "give each member its own order of samples"
             )
         self._model = model
+        self._unmerged_step: int | None = None
+        """That of the latest checkpoint that was saved between rounds."""
         self._for_newcomers = {**state, "hetccl.hyperparameters": _Hyperparameters(optimizer)}
         super().__init__(model, optimizer, state, options)
 
@@ -104,10 +106,9 @@ class LocalStepsJob(Job):
             self._copy.write_back()
 
     def _frozen_facts(self) -> list[str]:
-        """Frozen weights never cross, so they must be equal already. The sums fit any shards."""
+        """Frozen weights never cross, so they must be equal already."""
         frozen = {name: p for name, p in self._model.named_parameters() if not p.requires_grad}
-        words = (self._island.own_rows(p).local.float().numpy().ravel() for p in frozen.values())
-        sums = self._island.add([int(each.view(np.int32).sum(dtype=np.int64)) for each in words])
+        sums = self._island.add([self._island.checksum_of_own_rows(p) for p in frozen.values()])
         return [
             f"the checksum {n} of the frozen {name}" for name, n in zip(frozen, sums, strict=True)
         ]
@@ -131,6 +132,12 @@ class LocalStepsJob(Job):
         every, checkpoints = self._options.save_every, self._checkpoints
         if checkpoints and every and self.steps // every > checkpoints.tried // every:
             checkpoints.save(self._job_name(), self.steps)
+            self._unmerged_step = self.steps
+
+    def _save_last(self, checkpoints: Checkpoints, error: BaseException | None) -> None:
+        """A backward after the last step may have saved that step, before the final merges."""
+        is_outdated = error is None and self.steps == self._unmerged_step
+        checkpoints.save_last(self._job_name(), self.steps, again=is_outdated)
 
     def _end(self, error: BaseException | None) -> None:
         if error is None and self._is_open():
