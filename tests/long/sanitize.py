@@ -60,7 +60,7 @@ def environment(sanitizer, reports):
         "ASAN_OPTIONS": f"{common} detect_leaks=0 quarantine_size_mb=16",
         # Beside ASan, gcc's UBSan writes only to stderr. So it aborts, and ASan reports that.
         "UBSAN_OPTIONS": f"log_path={reports}/report abort_on_error=1",
-        "TSAN_OPTIONS": common,
+        "TSAN_OPTIONS": f"{common} suppressions={ROOT}/tests/long/thread.supp",
         "OMP_NUM_THREADS": "1",  # So that ranks are forked from a process with one thread.
     }
 
