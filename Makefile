@@ -189,7 +189,7 @@ benchmarks-elastic: .venv/examples build/torchft/fetched
 
 benchmarks-slow-links: .venv/examples .venv/plots build/torchft/fetched
 	$(BIN)/python benchmarks/slow_links.py
-	TORCHFT_USE_OTEL=false PYTHONPATH=build/torchft $(BIN)/python benchmarks/time_to_loss.py loss race
+	TORCHFT_USE_OTEL=false PYTHONPATH=build/torchft $(BIN)/python benchmarks/time_to_loss.py loss noise race
 
 # Outside the environment, and without its dependency on torch.
 build/torchft/fetched: | .venv/created

@@ -1,4 +1,7 @@
-"""Trains on real text with each way to save on a slow link. Arguments: some of tune, loss, race."""
+"""Trains on real text with each way to save on a slow link.
+
+The arguments are some of: tune, loss, noise, race.
+"""
 
 import contextlib
 import logging
@@ -189,11 +192,31 @@ def loss() -> None:
         *("Method", "Loss", "Above the exact run of that seed, %", "Mean, %"),
     )
     exact: list[float] = []
-    for name, link in (("exact", None), ("int8", None), ("local steps", LINK)):
+    for name, link in (("exact", None), ("local steps", LINK)):
         losses = [train(METHODS[f"hetccl, {name}"], seed, link).losses[-1] for seed in (1, 2, 3)]
         exact = exact or losses
         above = [100 * (own / theirs - 1) for own, theirs in zip(losses, exact, strict=True)]
         row(name, spread(losses, 4), spread(above), f"{statistics.mean(above):.2f}")
+
+
+def noise() -> None:
+    """Tells the cost of int8 from the chance that any small change brings to a short run."""
+    exact = METHODS["hetccl, exact"]
+    nudged = exact._replace(settings={"lr": 1.001 * exact.settings["lr"]})
+    seeds = range(1, 10)
+    table(
+        f"Held-out loss above the exact run of the same seed, over {len(seeds)} seeds",
+        *("Change", "Each seed, %", "Mean, %", "Standard error, %"),
+    )
+    references = [train(exact, seed, None).losses[-1] for seed in seeds]
+    for name, method in (("int8", METHODS["hetccl, int8"]), ("Learning rate +0.1%", nudged)):
+        above = [
+            100 * (train(method, seed, None).losses[-1] / reference - 1)
+            for seed, reference in zip(seeds, references, strict=True)
+        ]
+        error = statistics.stdev(above) / len(above) ** 0.5
+        listed = ", ".join(f"{each:.2f}" for each in above)
+        row(name, listed, f"{statistics.mean(above):.2f}", f"{error:.2f}")
 
 
 def race() -> None:
@@ -219,4 +242,4 @@ def race() -> None:
 
 if __name__ == "__main__":
     os.environ.setdefault("RUST_LOG", "warn")  # torchft logs every round.
-    run_parts({"tune": tune, "loss": loss, "race": race})
+    run_parts({"tune": tune, "loss": loss, "noise": noise, "race": race})
