@@ -267,12 +267,14 @@ def _exit_during_outage(job, hosts, rule, pauses):
     comm = join(job, hosts)
     if job.rank:
         job.await_signal("broken")
-        comm.send(np.arange(5), 0)
+        # If a late acknowledgement has drawn a reset already, this ends only after the outage.
+        work = comm.send(np.arange(5), 0, async_op=True)
+        job.signal("sent")
+        work.wait()
         if pauses:  # As on a host that is short of memory.
             subprocess.Popen(
                 ["sh", "-c", "sleep 0.1; kill -STOP $PPID; sleep 1.5; kill -CONT $PPID"]
             )
-        job.signal("sent")
         return process._shut_down()  # As at a normal exit.
     with hosts[0].filtering("rail0", rule):
         job.signal("broken")
