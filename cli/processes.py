@@ -28,8 +28,8 @@ class ForkedChild:
     watches the parent, so a stopped child exits only once it is continued. It may start
     `multiprocessing` children of its own only with `may_fork`.
 
-    The parent must have no thread at work, since the child inherits its locks. A `TCPStore` that it
-    serves is such a thread: that takes glibc's resolver lock for each client.
+    The parent must run no other thread, since a lock that is held at the fork stays held in the
+    child. So it must not serve a `TCPStore`, whose thread takes glibc's resolver lock.
     """
 
     def __init__(self, function: Callable[[], object], may_fork: bool = False) -> None:

@@ -1,6 +1,6 @@
 """The ranks that `hetccl selftest` checks, and the store at which they meet.
 
-The ranks are forked from this process. So it leaves the drivers and the store's server to children.
+The ranks are forked from this process, so only its children may load a driver or serve the store.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def launched_job(
     place, address = launchers.place(), launchers.store_address()
     assert place is not None
     rank, size = place
-    with _held_by_child(lambda: launchers.connect(timeout), None):  # That has its own deadline.
+    with _held_by_child(lambda: launchers.connect(timeout), None):  # `connect` has a deadline.
         store = TCPStore(*address, timeout=timedelta(seconds=timeout))
         (own,) = processes.in_children(
             [lambda: rank_layout.rank_in_job(requests, rank, size, emulate)], timeout

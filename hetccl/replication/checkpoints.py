@@ -67,14 +67,15 @@ class Checkpoints:
             )
             self._writer.start()
 
-    def save_last(self, job: str, step: int, again: bool = False) -> None:
+    def save_last(self, job: str, step: int, replace: bool = False) -> None:
         """Returns once the step is on disk, or is another replica's to write. A failure raises.
 
-        With `again`, it takes the place of the checkpoint that this job has saved at that step.
+        With `replace`, it saves even if this job has already saved that step.
         """
         self.wait()
-        is_due = again or self._failure or step != self.tried
-        if is_due and (write := self._prepare(f"{job}, again" if again else job, step)):
+        is_due = replace or self._failure or step != self.tried
+        claimant = f"{job}, again" if replace else job  # A name can claim a step only once.
+        if is_due and (write := self._prepare(claimant, step)):
             self._write(*write)
         if self._failure:
             raise HetcclError(self._failure)

@@ -38,7 +38,7 @@ class LocalStepsJob(Job):
             )
         self._model = model
         self._unmerged_step: int | None = None
-        """That of the latest checkpoint that was saved between rounds."""
+        """The step of the latest checkpoint that has this island's own, unmerged weights."""
         self._for_newcomers = {**state, "hetccl.hyperparameters": _Hyperparameters(optimizer)}
         super().__init__(model, optimizer, state, options)
 
@@ -137,7 +137,7 @@ class LocalStepsJob(Job):
     def _save_last(self, checkpoints: Checkpoints, error: BaseException | None) -> None:
         """A backward after the last step may have saved that step, before the final merges."""
         is_outdated = error is None and self.steps == self._unmerged_step
-        checkpoints.save_last(self._job_name(), self.steps, again=is_outdated)
+        checkpoints.save_last(self._job_name(), self.steps, replace=is_outdated)
 
     def _end(self, error: BaseException | None) -> None:
         if error is None and self._is_open():
